@@ -1,7 +1,35 @@
-from typing import Any
+from typing import Any, cast
 
 from django.contrib import admin
 from django.http import HttpRequest
+
+from controlpanel.accounts.models import Activity, User
+
+
+def actor(request: HttpRequest) -> User:
+    user = cast(User, request.user)
+    user.via = "the Django admin"
+    return user
+
+
+class Recorded(admin.ModelAdmin[Any]):
+    """What the Django admin notes in its own history goes into the activity log too."""
+
+    def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
+        Activity.objects.record(actor(request), f"added the {self.opts.verbose_name}", obj)
+        return super().log_addition(request, obj, message)
+
+    def log_change(self, request: HttpRequest, obj: Any, message: Any) -> Any:
+        entry = super().log_change(request, obj, message)
+        if message:
+            verb = f"changed the {self.opts.verbose_name}"
+            Activity.objects.record(actor(request), verb, obj, entry.get_change_message())
+        return entry
+
+    def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
+        for each in queryset:
+            Activity.objects.record(actor(request), f"deleted the {self.opts.verbose_name}", str(each))
+        return super().log_deletions(request, queryset)
 
 
 class ReadOnlyInline(admin.TabularInline[Any, Any]):

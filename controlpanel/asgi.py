@@ -18,7 +18,10 @@ from controlpanel.chat.consumers import ConversationConsumer  # noqa: E402
 from controlpanel.gateway.app import gateway  # noqa: E402
 from controlpanel.gateway.dialects import is_api  # noqa: E402
 from controlpanel.gateway.reply import Receive, Send  # noqa: E402
+from controlpanel.units import MIB, size  # noqa: E402
 from servers.consumers import LogConsumer, NoticeConsumer  # noqa: E402
+
+LARGEST_BODY = 48 * MIB  # a chat message with all its files
 
 consumers: dict[str, Any] = {
     "ws/notices/": NoticeConsumer,
@@ -31,10 +34,27 @@ routes: Any = [path(route, consumer.as_asgi()) for route, consumer in consumers.
 sockets: Any = AuthMiddlewareStack(URLRouter(routes))
 
 
+def _bounded(receive: Receive, send: Send) -> Receive:
+    """Django writes a whole body to disk before it asks who sent it."""
+    received = 0
+
+    async def counting() -> Any:
+        nonlocal received
+        event = await receive()
+        received += len(event.get("body", b""))
+        if received <= LARGEST_BODY:
+            return event
+        await send({"type": "http.response.start", "status": 413, "headers": [(b"content-type", b"text/plain")]})
+        await send({"type": "http.response.body", "body": f"A request can be {size(LARGEST_BODY)}.\n".encode()})
+        return {"type": "http.disconnect"}
+
+    return counting
+
+
 async def application(scope: dict[str, Any], receive: Receive, send: Send) -> None:
     if scope["type"] == "websocket":
         await sockets(scope, receive, send)
     elif is_api(scope["path"]):
         await gateway(scope, receive, send)
     else:
-        await pages(scope, receive, send)
+        await pages(scope, _bounded(receive, send), send)

@@ -31,6 +31,13 @@ class PastedField(forms.CharField):
         return super().widget_attrs(widget) | {"autocapitalize": "none", "spellcheck": "false"}
 
 
+class ProseField(forms.CharField):
+    """Several lines. A browser sends each line end as CRLF, which a model would read as other tokens."""
+
+    def to_python(self, value: Any) -> str:
+        return (super().to_python(value) or "").replace("\r\n", "\n").removeprefix("\ufeff").strip()
+
+
 class NodePathField(PastedField):
     """A path on a node. The panel cannot look at it, and knows no working folder there."""
 

@@ -56,6 +56,12 @@ class LogFile:
         except FileNotFoundError:
             return b""
 
+    def page(self, *, after: int | None = None, before: int | None = None) -> dict[str, int | str]:
+        """An excerpt, with the log's own bounds. With neither offset, it is the end."""
+        first, size = self.first, self.size
+        excerpt = self.before(size if before is None else before) if after is None else self.after(max(first, after))
+        return vars(excerpt) | {"first": first, "size": size}
+
     def append(self, data: bytes) -> None:
         with self.path.open("ab") as file:
             file.write(data)

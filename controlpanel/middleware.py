@@ -1,7 +1,10 @@
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.deprecation import MiddlewareMixin
 
-POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
 
 
 class PageHeaders(MiddlewareMixin):
@@ -11,3 +14,11 @@ class PageHeaders(MiddlewareMixin):
         response.headers.setdefault("Content-Security-Policy", POLICY)
         response.headers.setdefault("Cache-Control", "no-store")
         return response
+
+
+class ApiUrls(MiddlewareMixin):
+    """With a URLconf of its own, the JSON API has errors in JSON, and costs nothing until it is first used."""
+
+    def process_request(self, request: HttpRequest) -> None:
+        if request.path_info.startswith("/api/"):
+            request.urlconf = "controlpanel.api.urls"

@@ -1,5 +1,7 @@
 """One settings module for every way of running the panel. docs/settings.md lists the variables."""
 
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import dj_database_url
@@ -44,6 +46,7 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "servestatic.middleware.ServeStaticMiddleware",
     "controlpanel.middleware.PageHeaders",
+    "controlpanel.middleware.ApiUrls",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
@@ -72,7 +75,8 @@ TEMPLATES = [
 ]
 
 STATIC_URL = "/static/"
-STATICFILES_DIRS = [asset_folder("static")]
+# Swagger UI comes with django-ninja. As an installed app, that would be imported by every process.
+STATICFILES_DIRS = [asset_folder("static"), Path(str(find_spec("ninja").origin)).with_name("static")]  # type: ignore[union-attr]
 SERVESTATIC_USE_FINDERS = True  # no collectstatic step
 SERVESTATIC_MAX_AGE = 0  # names carry no hash, so a browser asks whether its copy is still good
 

@@ -1,5 +1,6 @@
 """Filters and tags that every template has."""
 
+import functools
 import re
 from datetime import datetime
 
@@ -34,4 +35,9 @@ def unbroken_flags(command: object) -> SafeString:
 
 @register.simple_tag
 def icon(name: str, size: int = 16) -> str:
+    return _icon(name, size)
+
+
+@functools.cache
+def _icon(name: str, size: int) -> str:
     return lucide(name, size=size, aria_hidden="true")

@@ -12,6 +12,7 @@ urlpatterns = [
     path("", include("controlpanel.gateway.urls")),
     path("models/", include("models_catalog.urls")),
     path("chat/", include("controlpanel.chat.urls")),
+    path("connect/api/", views.api_docs, name="api_docs"),
     path("healthz", views.health, name="health"),
     path("admin/login/", views.admin_login),
     path("admin/", admin.site.urls),

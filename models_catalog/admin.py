@@ -2,7 +2,7 @@ from django.contrib import admin
 from django.http import HttpRequest
 
 from controlpanel import units
-from controlpanel.admin import ReadOnlyInline
+from controlpanel.admin import ReadOnlyInline, Recorded
 from models_catalog.models import Model, Quant, QuantFile
 
 
@@ -18,13 +18,13 @@ class FileInline(ReadOnlyInline):
 
 
 @admin.register(Model)
-class ModelAdmin(admin.ModelAdmin[Model]):
+class ModelAdmin(Recorded):
     search_fields = ["name"]
     inlines = [QuantInline]
 
 
 @admin.register(Quant)
-class QuantAdmin(admin.ModelAdmin[Quant]):
+class QuantAdmin(Recorded):
     list_display = ["__str__", "architecture", "total_size", "layers", "trained_context"]
     list_filter = ["architecture"]
     list_select_related = ["model"]

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 from django.db import transaction
 
 from controlpanel import units
-from controlpanel.accounts.models import User
+from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
 from controlpanel.hub import web
 from controlpanel.hub.offers import Role, matches, sort_out
@@ -70,7 +70,9 @@ def look_up(wanted: Wanted, by: User | None) -> Found:
     if wanted.url:
         if by and not by.is_admin:
             raise Refused("Only an admin can fetch from a URL that is not the Hub's.")
-        return Found(wanted, [_at_url(wanted.url)])
+        quant = _at_url(wanted.url)
+        Activity.objects.record(by, "added by URL", quant, f"From {quant.host}.")
+        return Found(wanted, [quant])
     warning = ""
     try:
         repository = Repository.objects.learn(hub().listing(wanted.repository, wanted.revision), wanted.revision)

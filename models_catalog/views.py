@@ -84,7 +84,7 @@ def repository(request: Request, owner: str, name: str) -> HttpResponse:
 @requires(Role.OPERATOR)
 def forget(request: Request, owner: str, name: str) -> HttpResponse:
     found = get_object_or_404(Repository, name__iexact=f"{owner}/{name}")
-    if not found.forget():
+    if not found.forget(request.user):
         messages.info(request, f"{found} stays, with the quants that a node holds or a profile names.")
     return redirect("catalog:quants")
 
@@ -110,9 +110,10 @@ def tensors(request: Request, pk: int) -> HttpResponse:
 @requires(Role.ADMIN)
 def forget_quant(request: Request, pk: int) -> HttpResponse:
     found = get_object_or_404(Quant, pk=pk)
-    Quant.objects.filter(pk=pk).prune()
-    if Quant.objects.filter(pk=pk).exists():
-        messages.error(request, f"{found} stays while a node holds it or a profile's revision names it.")
+    try:
+        found.forget(request.user)
+    except Refused as refusal:
+        messages.error(request, str(refusal))
         return redirect(found)
     return redirect("catalog:quants")
 
@@ -123,7 +124,7 @@ def forget_quant(request: Request, pk: int) -> HttpResponse:
 def token(request: Request) -> HttpResponse:
     form = TokenForm(posted(request))
     if "remove" in request.POST:
-        HubToken.objects.all().delete()
+        HubToken.discard(request.user)
     elif form.is_valid():
         HubToken.keep(form.cleaned_data["token"], request.user)
     else:

@@ -1,7 +1,7 @@
 """The same rules as the panel's own pages, since both call the models and `ProfileForm`."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
@@ -12,14 +12,14 @@ from django.utils.html import format_html
 
 from controlpanel import units
 from controlpanel.accounts.models import User
-from controlpanel.admin import ReadOnlyInline
+from controlpanel.admin import ReadOnlyInline, Recorded, actor
 from controlpanel.errors import Refused
 from servers.forms.profile import SECTIONS, ProfileForm
 from servers.models import Build, Copy, Node, Profile, Revision, Run
 from servers.models.run import Runs
 
 
-class KeepsLiveRuns(admin.ModelAdmin[Any]):
+class KeepsLiveRuns(Recorded):
     """A live Run protects its own row, its profile's and its node's."""
 
     run_lookup: str
@@ -70,7 +70,7 @@ class NodeAdmin(KeepsLiveRuns):
 
 
 @admin.register(Build)
-class BuildAdmin(admin.ModelAdmin[Build]):
+class BuildAdmin(Recorded):
     list_display = ["__str__", "node", "ready", "origin", "version", "backend", "created_at"]
     list_filter = ["node", "origin", "backend"]
     list_select_related = ["node"]
@@ -103,11 +103,14 @@ class ProfileAdmin(KeepsLiveRuns):
     inlines = [RevisionInline]
     actions = ["start", "stop", "restart"]
 
+    # `Profile.revise` records these itself.
+    log_addition, log_change = admin.ModelAdmin.log_addition, admin.ModelAdmin.log_change
+
     def get_queryset(self, request: HttpRequest) -> QuerySet[Profile]:
         return Profile.objects.for_display()
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
-        kwargs["form"] = ProfileForm.for_editor(cast(User, request.user))
+        kwargs["form"] = ProfileForm.for_editor(actor(request))
         return super().get_form(request, obj, change, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Profile, form: forms.ModelForm[Profile], change: bool) -> None:
@@ -130,7 +133,7 @@ class ProfileAdmin(KeepsLiveRuns):
     ) -> None:
         for profile in profiles:
             try:
-                act(profile, cast(User, request.user))
+                act(profile, actor(request))
             except Refused as refusal:
                 self.message_user(request, f"{profile}: {refusal}", messages.ERROR)
             else:
@@ -155,4 +158,4 @@ class RunAdmin(KeepsLiveRuns):
 
     @admin.action(description="Stop selected runs")
     def stop(self, request: HttpRequest, runs: Runs) -> None:
-        runs.stop(cast(User, request.user))
+        runs.stop(actor(request))

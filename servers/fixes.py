@@ -129,6 +129,6 @@ def apply(profile: Profile, label: str, by: User | None) -> Run:
         raise Refused("The profile or its server has changed since that fix was offered.")
     if fix.mends:
         Copy.objects.filter(pk=fix.mends.pk).update(problem="A server could not load it.")
-    Run.objects.filter(pk__in=[run.pk for run in fix.displaces]).stop(by, reason=f"to make room for {profile}")
+    Run.objects.filter(pk__in=[run.pk for run in fix.displaces]).make_room(profile, by)
     profile.change(settings=fix.settings, build=fix.build, by=by)
     return profile.restart(by, force=True)  # it was offered, so it is tried

@@ -40,13 +40,17 @@ class Candidate:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        forbidden = beyond_role(self.by, self.settings, self.build, self.onto)
+        forbidden = beyond_role(self.by, self.settings, self.build, self.onto if self.is_revision else None)
         situation = self.build.situation_now(self.quant, self.onto.profile_id if self.onto else None)
         return worst_first([*self.remarks, *forbidden, *review(self.settings, situation)])
 
     @property
     def blockers(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.blocks]
+
+    @property
+    def is_revision(self) -> bool:
+        return bool(self.onto and self.onto.profile.name.lower() == self.name.lower())
 
     @property
     def is_taken(self) -> bool:
@@ -76,8 +80,7 @@ class Candidate:
         """A new profile, or a new revision of the one that it was pasted onto if it keeps that name."""
         if self.blockers or self.quant is None:
             raise Refused(" ".join(finding.message for finding in self.blockers))
-        is_revision = self.onto and self.onto.profile.name.lower() == self.name.lower()
-        profile = self.onto.profile if self.onto and is_revision else Profile(name=self.name, **self.serving)
+        profile = self.onto.profile if self.onto and self.is_revision else Profile(name=self.name, **self.serving)
         try:
             profile.full_clean()
         except ValidationError as invalid:
@@ -88,7 +91,7 @@ class Candidate:
             )
             raise Refused(f"{what}. {invalid.messages[0]}") from invalid
         Revision.trial(self.build, self.quant, self.settings).demand_startable()
-        profile.revise(build=self.build, quant=self.quant, settings=self.settings, by=self.by, like=self.onto)
+        profile.revise(build=self.build, quant=self.quant, settings=self.settings, by=self.by)
         return profile
 
 

@@ -19,7 +19,7 @@ from controlpanel.llama.memory.machine import Machine
 from controlpanel.llama.memory.survey import survey
 from controlpanel.llama.settings import Settings
 from models_catalog.models import Quant
-from servers.models import Build, Node, Profile
+from servers.models import Build, Copy, Node, Profile
 from servers.models.capacity import as_it_stands
 
 
@@ -91,8 +91,9 @@ class Proposal:
     @transaction.atomic
     def save(self, by: User | None) -> Profile:
         """Asking twice for the same gives the same profile."""
-        node = self.target.node
-        assert node, "an imagined machine runs nothing"
+        if (node := self.target.node) is None:
+            raise Refused("That machine is only imagined. Add it as a node first.")
+        Copy.objects.demand_obtainable(self.quant, node)
         node = Node.objects.select_for_update().get(pk=node.pk)
         wanted, asked = self.replanning.settings, ("context", "slots", "cache_type_k", "ubatch")
         ours = Profile.objects.filter(current__quant=self.quant, current__node=node, name__startswith=self._name)

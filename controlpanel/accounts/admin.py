@@ -5,12 +5,13 @@ from django.http import HttpRequest
 
 from controlpanel.accounts.forms import NewPersonForm
 from controlpanel.accounts.models import User
+from controlpanel.admin import Recorded
 
 admin.site.unregister(Group)  # roles take their place
 
 
 @admin.register(User)
-class UserAdmin(auth_admin.UserAdmin):  # type: ignore[type-arg]
+class UserAdmin(Recorded, auth_admin.UserAdmin):  # type: ignore[type-arg]
     list_display = ["username", "role", "is_active", "last_login"]
     list_filter = ["role", "is_active"]
     search_fields = ["username"]

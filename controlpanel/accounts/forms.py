@@ -2,8 +2,10 @@ from typing import Any
 
 from django import forms
 from django.contrib.auth import forms as auth_forms
+from django.db.models import Q
 
-from controlpanel.accounts.models import LoginAttempt, LoginAttempts, User
+from controlpanel.accounts.models import Activity, Invitation, LoginAttempt, LoginAttempts, User
+from controlpanel.forms import PastedField
 
 
 class LoginForm(auth_forms.AuthenticationForm):
@@ -21,7 +23,12 @@ class LoginForm(auth_forms.AuthenticationForm):
         return cleaned
 
 
-class FirstAdminForm(auth_forms.BaseUserCreationForm[User]):
+def _reword(password: forms.Field, again: forms.Field) -> None:
+    password.help_text = "At least 8 characters, and not a common password."
+    again.label, again.help_text = "Password again", ""
+
+
+class JoinForm(auth_forms.BaseUserCreationForm[User]):
     class Meta:
         model = User
         fields = ["username"]
@@ -29,12 +36,11 @@ class FirstAdminForm(auth_forms.BaseUserCreationForm[User]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["password1"].help_text = "At least 8 characters, and not a common password."
-        self.fields["password2"].label, self.fields["password2"].help_text = "Password again", ""
+        _reword(self.fields["password1"], self.fields["password2"])
 
 
-class NewPersonForm(FirstAdminForm):
-    class Meta(FirstAdminForm.Meta):
+class NewPersonForm(JoinForm):
+    class Meta(JoinForm.Meta):
         fields = ["username", "role"]
 
 
@@ -42,3 +48,48 @@ class PersonForm(forms.ModelForm[User]):
     class Meta:
         model = User
         fields = ["role", "is_active"]
+
+    @property
+    def changes(self) -> list[str]:
+        """For the activity log."""
+        state = "Activated." if self.instance.is_active else "Deactivated."
+        said = {"role": f"Now {self.instance.role}.", "is_active": state}
+        return [said[name] for name in self.changed_data]
+
+
+class ResetForm(auth_forms.SetPasswordForm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _reword(self.fields["new_password1"], self.fields["new_password2"])
+
+
+class PasswordForm(ResetForm, auth_forms.PasswordChangeForm):
+    pass
+
+
+class InvitationForm(forms.ModelForm[Invitation]):
+    class Meta:
+        model = Invitation
+        fields = ["note", "role"]
+        field_classes = {"note": PastedField}
+        help_texts = {"role": User._meta.get_field("role").help_text}
+
+
+class ActivityForm(forms.Form):
+    """What the log shows. A value that makes no sense is ignored."""
+
+    person = forms.ModelChoiceField(
+        User.objects.all(), required=False, empty_label="Everyone", to_field_name="username"
+    )
+    q = PastedField(label="Words", required=False, max_length=200, widget=forms.SearchInput)
+    about = forms.CharField(required=False, max_length=400, widget=forms.HiddenInput)  # a page's address
+    before = forms.IntegerField(required=False, min_value=1, max_value=2**62)
+
+    def rows(self) -> Any:
+        self.is_valid()
+        given = self.cleaned_data.get
+        wanted = {"user": given("person"), "url": given("about"), "pk__lt": given("before")}
+        rows = Activity.objects.filter(**{lookup: value for lookup, value in wanted.items() if value})
+        for word in given("q", "").split():
+            rows = rows.filter(Q(verb__icontains=word) | Q(subject__icontains=word) | Q(detail__icontains=word))
+        return rows.select_related("user")

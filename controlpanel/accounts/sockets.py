@@ -3,16 +3,24 @@
 import asyncio
 import contextlib
 import logging
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import parse_qs, urlsplit
 
 from channels.auth import get_user
 from channels.consumer import get_handler_name
 from channels.generic.websocket import AsyncWebsocketConsumer
 from django.conf import settings
+from django.contrib.auth import SESSION_KEY
+from django.contrib.sessions.models import Session
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
+from django.db.models.signals import post_delete, post_save
+from django.dispatch import receiver
 from redis import RedisError
 
-RECHECK_SECONDS = 10
+from controlpanel.accounts.models import User
+
+RECHECK_SECONDS = 10  # for a change that another process made
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +33,14 @@ class Feed(AsyncWebsocketConsumer):
     """
 
     idle_seconds: float = 3
+    connected: ClassVar[set["Feed"]] = set()
+
+    @classmethod
+    def doubt(cls, user: int) -> None:
+        """Have this person's sockets check their login now. Any thread may call it."""
+        for feed in list(cls.connected):
+            if feed.user.pk == user:
+                feed.loop.call_soon_threadsafe(feed.is_in_doubt.set)
 
     async def open(self) -> bool:
         """False if there is no such thing to watch."""
@@ -38,13 +54,17 @@ class Feed(AsyncWebsocketConsumer):
             await receive()
             await send({"type": "websocket.close"})
             return
-        self.news = asyncio.Event()
+        self.user: User = scope["user"]
+        self.loop = asyncio.get_running_loop()
+        self.news, self.is_in_doubt = asyncio.Event(), asyncio.Event()
+        self.connected.add(self)
         self.tasks: list[asyncio.Task[None]] = []
         try:
             await super().__call__(scope, receive, send)
         except RedisError:  # the page connects again
             await send({"type": "websocket.close", "code": 1013})
         finally:
+            self.connected.remove(self)
             for task in self.tasks:
                 task.cancel()
 
@@ -57,7 +77,7 @@ class Feed(AsyncWebsocketConsumer):
             await self.close()
             return
         await self.accept()
-        self.tasks = [asyncio.create_task(self._until_done(work)) for work in (self._feed(), self._recheck_login())]
+        self.tasks = [asyncio.create_task(self._until_done(work)) for work in (self.feed(), self._recheck_login())]
 
     async def notice(self, event: dict[str, Any]) -> None:
         self.news.set()
@@ -71,19 +91,18 @@ class Feed(AsyncWebsocketConsumer):
     def pk(self) -> Any:
         return self.scope["url_route"]["kwargs"]["pk"]
 
-    async def _feed(self) -> None:
+    async def feed(self) -> None:
         while True:
             self.news.clear()
             await self.push()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self.idle_seconds):
-                    await self.news.wait()
+            await _wait(self.news, self.idle_seconds)
 
     async def _recheck_login(self) -> None:
         """Ends on a logout, a new password or a deactivation."""
         session: Any = self.scope["session"]
         while True:
-            await asyncio.sleep(RECHECK_SECONDS)
+            await _wait(self.is_in_doubt, RECHECK_SECONDS)
+            self.is_in_doubt.clear()
             fresh: Any = {"session": session.__class__(session.session_key)}
             if not (await get_user(fresh)).is_authenticated:
                 return
@@ -91,12 +110,27 @@ class Feed(AsyncWebsocketConsumer):
     async def _until_done(self, work: Any) -> None:
         try:
             await work
+        except PermissionDenied:
+            pass
         except OSError:  # the viewer has gone
             return
         except Exception:
             logger.exception("A WebSocket failed.")
         with contextlib.suppress(OSError, RuntimeError):
             await self.close()
+
+
+@receiver(post_save, sender=User)
+@receiver(post_delete, sender=Session)
+def _doubt(instance: User | Session, **signal: object) -> None:
+    user = instance.pk if isinstance(instance, User) else int(instance.get_decoded().get(SESSION_KEY, 0))
+    transaction.on_commit(lambda: Feed.doubt(user))
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def _from_our_page(scope: Any) -> bool:

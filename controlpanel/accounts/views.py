@@ -3,15 +3,28 @@ from typing import Any
 from django.contrib import auth, messages
 from django.contrib.auth import views as auth_views
 from django.contrib.auth.decorators import login_not_required
-from django.contrib.auth.forms import PasswordChangeForm
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.views.decorators.http import require_http_methods, require_safe
+from django.urls import reverse
+from django.views.decorators.http import require_http_methods, require_POST, require_safe
 
+from controlpanel import links
 from controlpanel.accounts.access import Request, requires
-from controlpanel.accounts.forms import FirstAdminForm, LoginForm, NewPersonForm, PersonForm
-from controlpanel.accounts.models import Role, SetupLink, User
+from controlpanel.accounts.forms import (
+    ActivityForm,
+    InvitationForm,
+    JoinForm,
+    LoginForm,
+    NewPersonForm,
+    PasswordForm,
+    PersonForm,
+    ResetForm,
+)
+from controlpanel.accounts.models import Activity, Invitation, Role, SetupLink, User
+from controlpanel.errors import Refused
 from controlpanel.forms import posted
+
+PAGE_OF_ACTIVITY = 100
 
 
 class Login(auth_views.LoginView):
@@ -33,7 +46,7 @@ class Login(auth_views.LoginView):
 def setup(request: HttpRequest) -> HttpResponse:
     token = request.GET.get("token", "").strip()
     if SetupLink.objects.matching(token).exists():
-        form = FirstAdminForm(posted(request))
+        form = JoinForm(posted(request))
         if not form.is_valid():
             return render(request, "accounts/setup.html", {"form": form})
         if SetupLink.objects.redeem(token, user := form.save(commit=False)):
@@ -43,11 +56,29 @@ def setup(request: HttpRequest) -> HttpResponse:
     return redirect("accounts:login")
 
 
+@login_not_required
+@require_http_methods(["GET", "POST"])
+def join(request: HttpRequest) -> HttpResponse:
+    """Only the form uses a link up, so a chat program's preview does not."""
+    if link := Invitation.objects.matching(request.GET.get("token", "").strip()):
+        form = ResetForm(link.user, posted(request)) if link.user else JoinForm(posted(request))
+        if not form.is_valid():
+            return render(request, "accounts/join.html", {"form": form, "link": link})
+        if link.redeem(user := form.save(commit=False)):
+            auth.login(request, user)
+            return redirect("servers:overview")
+    messages.error(request, "That link has been used, has expired or was withdrawn. An admin can make another.")
+    return redirect("accounts:login")
+
+
 @require_http_methods(["GET", "POST"])
 def password(request: Request) -> HttpResponse:
-    form = PasswordChangeForm(request.user, posted(request))
+    form = PasswordForm(request.user, posted(request))
     if form.is_valid():
-        auth.update_session_auth_hash(request, form.save())
+        form.save(commit=False).save(update_fields=["password"])  # or it could undo a deactivation
+        auth.update_session_auth_hash(request, request.user)
+        request.user.reset_links.all().delete()
+        Activity.objects.record(request.user, "set a new password")
         messages.success(request, "Your password is changed.")
         return redirect("accounts:team")
     return render(request, "form_page.html", {"form": form, "title": "Change your password", "section": "team"})
@@ -55,16 +86,72 @@ def password(request: Request) -> HttpResponse:
 
 @require_safe
 def team(request: Request) -> HttpResponse:
-    return render(request, "accounts/team.html", {"people": User.objects.all()})
+    invitations = Invitation.objects.open() if request.user.is_admin else []
+    return render(request, "accounts/team.html", {"people": User.objects.all(), "invitations": invitations})
 
 
 @require_http_methods(["GET", "POST"])
 @requires(Role.ADMIN)
-def person(request: Request, pk: int | None = None) -> HttpResponse:
-    existing = None if pk is None else get_object_or_404(User, pk=pk)
-    form = PersonForm(posted(request), instance=existing) if existing else NewPersonForm(posted(request))
+def new_person(request: Request) -> HttpResponse:
+    form = NewPersonForm(posted(request))
     if form.is_valid():
-        messages.success(request, f"Saved {form.save()}.")
+        added = form.save()
+        Activity.objects.record(request.user, "added", added, f"As {added.role}.")
+        messages.success(request, f"Added {added}.")
         return redirect("accounts:team")
-    context = {"form": form, "title": existing or "Add a person", "section": "team", "person": existing}
-    return render(request, "accounts/person.html", context)
+    return render(request, "form_page.html", {"form": form, "title": "Add a person", "section": "team"})
+
+
+@require_http_methods(["GET", "POST"])
+@requires(Role.ADMIN)
+def person(request: Request, pk: int) -> HttpResponse:
+    found = get_object_or_404(User, pk=pk)
+    form = PersonForm(posted(request), instance=found)
+    if form.is_valid():
+        found.save(update_fields=form.changed_data)
+        if form.changes:
+            Activity.objects.record(request.user, "changed", found, " ".join(form.changes))
+        messages.success(request, " ".join([f"Saved {found}.", *form.changes]))
+        return redirect("accounts:team")
+    return render(request, "accounts/person.html", {"form": form, "title": found, "section": "team", "person": found})
+
+
+@require_http_methods(["GET", "POST"])
+@requires(Role.ADMIN)
+def invite(request: Request) -> HttpResponse:
+    form = InvitationForm(posted(request))
+    if form.is_valid():
+        return _show_link(request, Invitation.objects.invite(by=request.user, **form.cleaned_data))
+    words = {"title": "Invite someone", "lead": "You get a link to pass on. No mail is sent.", "button": "Make link"}
+    return render(request, "form_page.html", words | {"form": form, "section": "team"})
+
+
+@require_POST
+@requires(Role.ADMIN)
+def reset(request: Request, pk: int) -> HttpResponse:
+    try:
+        return _show_link(request, Invitation.objects.reset(get_object_or_404(User, pk=pk), request.user))
+    except Refused as refusal:
+        messages.error(request, str(refusal))
+        return redirect("accounts:person", pk)
+
+
+def _show_link(request: Request, token: str) -> HttpResponse:
+    """In this very response: a redirect would have to store the token somewhere on the way."""
+    address = links.absolute(request, reverse("accounts:join", query={"token": token}))
+    return render(request, "accounts/link.html", {"link": Invitation.objects.matching(token), "address": address})
+
+
+@require_POST
+@requires(Role.ADMIN)
+def withdraw(request: Request, pk: int) -> HttpResponse:
+    get_object_or_404(Invitation, pk=pk).withdraw(request.user)
+    return redirect("accounts:team")
+
+
+@require_safe
+def activity(request: Request) -> HttpResponse:
+    form = ActivityForm(request.GET)
+    rows = list(form.rows()[: PAGE_OF_ACTIVITY + 1])
+    before = rows[-2].pk if len(rows) > PAGE_OF_ACTIVITY else None
+    return render(request, "accounts/activity.html", {"form": form, "rows": rows[:PAGE_OF_ACTIVITY], "before": before})

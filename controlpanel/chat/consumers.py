@@ -1,55 +1,84 @@
 import asyncio
-import copy
 import json
-import time
+from collections import Counter
+from typing import Any
 
 from channels.db import database_sync_to_async
-from django.template.loader import render_to_string
+from django.core.exceptions import PermissionDenied
 
+from controlpanel import units
 from controlpanel.accounts.sockets import Feed
-from controlpanel.chat import generation
-from controlpanel.chat.models import Conversation, Message
+from controlpanel.chat import audience, generation
+from controlpanel.chat.generation import Generation
+from controlpanel.chat.models import Conversation
+
+BETWEEN_FRAMES = 0.04  # seconds
 
 
 class ConversationConsumer(Feed):
-    """Sends, as HTML, each message after `?after=`, and the answer that is being written as it grows."""
+    """Sends what is new of each answer that is being written. Of all else, it only says that something has changed."""
 
-    channel_layer_alias = "none"  # answers are written in this very process, so the chat needs no Redis
-    idle_seconds = 10
+    channel_layer_alias = "none"
+    idle_seconds = 1  # a request's place in the queue sets no event
 
     async def open(self) -> bool:
-        if not await database_sync_to_async(Conversation.objects.filter(pk=self.pk).exists)():
-            return False
-        self.after = self.number("after")
-        self.following: generation.Generation | None = None
-        generation.watchers.setdefault(self.pk, set()).add(self.news)
-        return True
+        self.reader = audience.Reader(self.news)
+        self.pieces_sent: Counter[tuple[int, str]] = Counter()
+        self.last_sent: dict[int, object] = {}
+        return await self._may_read()
 
-    async def disconnect(self, code: int) -> None:
-        watching = generation.watchers.get(self.pk, set())
-        watching.discard(self.news)
-        if not watching:
-            generation.watchers.pop(self.pk, None)
+    async def feed(self) -> None:
+        audience.join(self.pk, self.reader)
+        try:
+            await super().feed()
+        finally:
+            audience.leave(self.pk, self.reader)
+
+    async def _may_read(self) -> bool:
+        chats = Conversation.objects.open_to(self.user).filter(pk=self.pk)
+        return bool(await database_sync_to_async(chats.exists)())
 
     async def push(self) -> None:
-        began = time.monotonic()
-        current = generation.running.get(self.pk)
-        if current is None or current is not self.following:
-            for message in await database_sync_to_async(self._stored)():
-                if current and message.pk >= current.answer.pk:
-                    break
-                await self._show(message)
-                if not message.is_being_written:
-                    self.after = message.pk
-        self.following = current
-        if current:
-            await self._show(copy.copy(current.answer))
-            # A long answer takes longer to render, and so is sent less often.
-            await asyncio.sleep(min(1, max(0.04, 3 * (time.monotonic() - began))))
+        if self.reader.is_behind:
+            self.reader.is_behind = False
+            await self.send(json.dumps({"changed": True}))
+            if not await self._may_read():
+                raise PermissionDenied
+        if writing := list(generation.running.get(self.pk, ())):
+            if frames := [frame for each in writing if (frame := await self._news_of(each))]:
+                await self.send(json.dumps({"frames": frames}, ensure_ascii=False))
+            await asyncio.sleep(BETWEEN_FRAMES)
 
-    def _stored(self) -> list[Message]:
-        return list(Message.objects.filter(conversation=self.pk, pk__gt=self.after).select_related("author"))
+    async def _news_of(self, writing: Generation) -> dict[str, Any] | None:
+        answer, status = writing.answer, _status(writing)
+        if self.last_sent.get(answer.pk) == (writing.chunks, status):
+            return None
+        self.last_sent[answer.pk] = (writing.chunks, status)
+        await writing.typeset()
+        parts = {}
+        for part, typesetter in writing.typesetters.items():
+            sent = self.pieces_sent[answer.pk, part]
+            self.pieces_sent[answer.pk, part] = len(typesetter.pieces)
+            if typesetter.length:
+                parts[part] = {"after": sent, "pieces": typesetter.pieces[sent:], "tail": typesetter.tail}
+        words, fraction = status
+        return {"id": answer.pk, "parts": parts, "status": words, "fraction": fraction, "used": answer.context_used}
 
-    async def _show(self, message: Message) -> None:
-        html = await asyncio.to_thread(render_to_string, "chat/_message.html", {"message": message})
-        await self.send(json.dumps({"html": html}))
+
+def _status(writing: Generation) -> tuple[str, float | None]:
+    """In words, and how much of the prompt has been read."""
+    answer, progress, ticket = writing.answer, writing.progress, writing.exchange.ticket
+    if answer.first_token_seconds is not None:
+        doing = "Writing" if answer.content else "Thinking"
+        if answer.tool_calls:
+            doing = f"Calling {answer.tool_calls[-1]['name']}"
+        speed = f"{answer.generation_tps:.1f} tok/s" if answer.generation_tps else ""
+        return " · ".join(filter(None, [doing, f"{answer.tokens:,} tokens" if answer.tokens else "", speed])), None
+    if ticket and not ticket.server:
+        return ticket.state, None
+    if not (progress and progress.total):
+        return "Reading the prompt", None
+    words = f"Reading the prompt: {progress.processed:,} of {progress.total:,} tokens"
+    if (new := progress.processed - progress.cache) > 0 and progress.processed < progress.total:
+        words += f", {units.duration((progress.total - progress.processed) * progress.time_ms / new / 1000)} left"
+    return words, progress.processed / progress.total

@@ -5,98 +5,141 @@ import contextvars
 import json
 import logging
 import time
-from typing import Annotated, Any
+from collections.abc import Coroutine, Sequence
+from typing import Any
 from uuid import UUID
 
-from channels.db import database_sync_to_async
-from pydantic import Field, ValidationError
+from asgiref.sync import async_to_sync
+from django.db import transaction
+from django.db.models.signals import post_save
+from django.dispatch import receiver
+from pydantic import ValidationError
 
-from controlpanel import protocol
+from controlpanel.accounts.models import User
+from controlpanel.chat import audience, wire
+from controlpanel.chat.chunks import LONGEST_ANSWER, Call, Chunk, Delta, Progress, Timings, explain
+from controlpanel.chat.loans import Loan
 from controlpanel.chat.models import Message
+from controlpanel.chat.typesetter import Typesetter
 from controlpanel.errors import Refused
+from controlpanel.gateway.database import in_background
 from controlpanel.gateway.dialects import CHAT
 from controlpanel.gateway.directory import Caller
 from controlpanel.gateway.events import read_events
 from controlpanel.gateway.exchange import Exchange
 from controlpanel.gateway.switchboard import lookout
-from controlpanel.protocol.base import Amount, Count, clipped
 from controlpanel.units import KIB
+from servers.models import Run
 
-LONGEST_ANSWER = 1_000_000  # characters
 SAVE_EVERY = 1  # seconds
-SAVED_FIELDS = ("content", "reasoning", "state", "error", "tokens", "seconds", "generation_tps", "run_id")
+SAVED = ("content", "reasoning", "tool_calls", "state", "error", *Message.FIGURES)
+STREAMED = {"stream": True, "timings_per_token": True, "return_progress": True}
 
 logger = logging.getLogger(__name__)
 
-running: dict[UUID, "Generation"] = {}  # by conversation
-watchers: dict[UUID, set[asyncio.Event]] = {}
-
-Text = Annotated[str, clipped(LONGEST_ANSWER)]
+running: dict[UUID, list["Generation"]] = {}  # by conversation
+_chores: set[asyncio.Task[None]] = set()  # the loop itself holds a task only weakly
 
 
-class Delta(protocol.Message):
-    content: Text | None = None
-    reasoning_content: Text | None = None
-
-
-class Choice(protocol.Message):
-    delta: Delta = Field(default_factory=Delta)
-    finish_reason: str | None = None
-
-
-class Timings(protocol.Message):
-    predicted_n: Count | None = None
-    predicted_per_second: Amount | None = None
-
-
-class Chunk(protocol.Message):
-    choices: tuple[Choice, ...] = ()
-    timings: Timings | None = None
+def _task(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    """In a fresh context, or it would use the request's database thread after that has ended."""
+    return asyncio.create_task(work, context=contextvars.Context())
 
 
 class Generation:
-    def __init__(self, answer: Message, caller: Caller, history: list[dict[str, str]]) -> None:
+    def __init__(self, answer: Message, caller: Caller, body: bytes, lent: frozenset[int]) -> None:
         self.answer = answer
-        self.began = time.monotonic()
+        self.exchange = Exchange(caller, CHAT)
+        self.progress: Progress | None = None
+        self.calls: dict[int, dict[str, str]] = {}
+        self.length = len(answer.content) + len(answer.reasoning)
+        self.chunks = self.saved_chunks = 0
+        self.typesetters = {"reasoning": Typesetter(), "content": Typesetter()}
+        self.typesetting = asyncio.Lock()
         self.stop_wanted = False
-        # A fresh context, or the task would use the request's database thread after that has ended.
-        self.writing = asyncio.create_task(self._write(caller, history), context=contextvars.Context())
-        self.finishing = asyncio.create_task(self._finish(), context=contextvars.Context())
+        self.writing = _task(self._write(body, lent))
+        self.finishing = _task(self._finish())
 
-    async def _write(self, caller: Caller, history: list[dict[str, str]]) -> Message.State:
-        model, reason = self.answer.model, None
-        request = {"model": model, "messages": history, "stream": True, "timings_per_token": True}
+    async def typeset(self) -> None:
+        """Only while someone reads, and once for all who do."""
+        async with self.typesetting:
+            for part, typesetter in self.typesetters.items():
+                if len(text := getattr(self.answer, part)) > typesetter.length:
+                    await asyncio.to_thread(typesetter.catch_up, text)
+
+    def stop(self) -> None:
+        self.stop_wanted = True
+        self.writing.cancel()
+
+    async def _write(self, body: bytes, lent: frozenset[int]) -> Message.State:
+        answer, reason = self.answer, None
         await lookout.current()
-        with Exchange(caller, CHAT) as exchange:
-            self.answer.run_id = (await exchange.ask(model, json.dumps(request).encode(), streams=True)).run
+        with self.exchange as exchange:
+            answer.run_id = (await exchange.ask(answer.model, body, streams=True, lent=lent)).run
+            answer.waited_seconds = exchange.waited
+            await in_background(self._save_origin, answer.run_id)
             if (status := exchange.response.status) != 200:
-                raise Refused(_explain(await exchange.start_of_body(64 * KIB), status))
+                raise Refused(explain(await exchange.start_of_body(64 * KIB), status))
             async for event in read_events(exchange.chunks()):
                 if "error" in event:
-                    raise Refused(_explain(json.dumps(event).encode(), status))
+                    raise Refused(explain(json.dumps(event).encode(), status))
                 reason = self._take(Chunk.model_validate(event)) or reason
-                if len(self.answer.content) + len(self.answer.reasoning) > LONGEST_ANSWER:
+                if self.length > LONGEST_ANSWER:
+                    answer.error = f"Cut off at the panel's limit of {LONGEST_ANSWER:,} characters."
                     return Message.State.CUT_OFF
             if reason is None:
-                raise Refused(f"{model} ended its answer early.")
-        return Message.State.CUT_OFF if reason == "length" else Message.State.COMPLETE
+                raise Refused(f"{answer.model} ended its answer early.")
+        if reason != "length":
+            return Message.State.COMPLETE
+        answer.error = _limit_of(answer)
+        return Message.State.CUT_OFF
 
     def _take(self, chunk: Chunk) -> str | None:
-        answer, choice = self.answer, chunk.choices[0] if chunk.choices else Choice()
-        answer.content += choice.delta.content or ""
-        answer.reasoning += choice.delta.reasoning_content or ""
-        answer.seconds = time.monotonic() - self.began
-        if chunk.timings:
-            answer.tokens = chunk.timings.predicted_n
-            answer.generation_tps = chunk.timings.predicted_per_second if (answer.tokens or 0) > 1 else None
-        notify(answer.conversation_id)
-        return choice.finish_reason
+        answer = self.answer
+        answer.seconds = time.monotonic() - self.exchange.began - self.exchange.waited
+        self.progress = chunk.prompt_progress or self.progress
+        for choice in chunk.choices[:1]:
+            self._take_delta(choice.delta)
+        if chunk.timings and not chunk.prompt_progress:
+            self._take_timings(chunk.timings)
+        self.chunks += 1
+        audience.has_grown(answer.conversation_id)
+        return chunk.choices[0].finish_reason if chunk.choices else None
+
+    def _take_delta(self, delta: Delta) -> None:
+        answer, content, reasoning = self.answer, delta.content or "", delta.reasoning_content or ""
+        if answer.first_token_seconds is None and (content or reasoning or delta.tool_calls):
+            answer.first_token_seconds = answer.seconds
+            # Some builds begin a continuation by repeating what they were given.
+            content, reasoning = content.removeprefix(answer.content), reasoning.removeprefix(answer.reasoning)
+        answer.content += content
+        answer.reasoning += reasoning
+        self.length += len(content) + len(reasoning)
+        for call in delta.tool_calls or ():
+            self._take_call(call)
+
+    def _take_call(self, piece: Call) -> None:
+        call = self.calls.setdefault(piece.index, {"id": f"call_{piece.index}", "name": "", "arguments": ""})
+        call["id"], call["name"] = piece.id or call["id"], piece.function.name or call["name"]
+        call["arguments"] += piece.function.arguments or ""
+        self.length += len(piece.function.arguments or "")
+        self.answer.tool_calls = list(self.calls.values())
+
+    def _take_timings(self, timings: Timings) -> None:
+        """The speed of a single token says nothing."""
+        answer = self.answer
+        answer.tokens, answer.cached_tokens = timings.predicted_n, timings.cache_n
+        if timings.prompt_n is not None:
+            answer.prompt_tokens = min(timings.prompt_n + (timings.cache_n or 0), 2**31 - 1)
+        answer.prompt_tps = timings.prompt_per_second if (timings.prompt_n or 0) > 1 else None
+        answer.generation_tps = timings.predicted_per_second if (answer.tokens or 0) > 1 else None
 
     async def _finish(self) -> None:
         answer = self.answer
         try:
             while not (await asyncio.wait([self.writing], timeout=SAVE_EVERY))[0]:
-                await self._save()
+                if self.chunks > self.saved_chunks:
+                    await self._save()
             answer.state = self.writing.result()
         except asyncio.CancelledError:
             answer.state = Message.State.STOPPED if self.stop_wanted else Message.State.INTERRUPTED
@@ -111,39 +154,74 @@ class Generation:
         try:
             await self._save()
         finally:
-            if running.get(answer.conversation_id) is self:
+            running[answer.conversation_id].remove(self)
+            if not running[answer.conversation_id]:
                 del running[answer.conversation_id]
-            notify(answer.conversation_id)
+            audience.has_changed(answer.conversation_id)
 
     async def _save(self) -> None:
-        values = {name: getattr(self.answer, name) for name in SAVED_FIELDS}
-        await database_sync_to_async(Message.objects.filter(pk=self.answer.pk).update)(**values)
+        self.saved_chunks = self.chunks
+        values = {name: getattr(self.answer, name) for name in SAVED}
+        await in_background(Message.objects.filter(pk=self.answer.pk).update, **values)
+
+    def _save_origin(self, run_id: UUID) -> None:
+        answer = self.answer
+        if run := Run.objects.filter(pk=run_id).select_related("node", "revision__quant__model").first():
+            answer.note_origin(run)
+            values = {name: getattr(answer, name) for name in ("run_id", "revision_id", *Message.ORIGIN)}
+            Message.objects.filter(pk=answer.pk).update(**values)
 
 
-def _explain(body: bytes, status: int) -> str:
+def _limit_of(answer: Message) -> str:
+    """llama-server does not say which it was."""
+    if (answer.tokens or 0) >= (most := answer.settings.get("max_tokens", float("inf"))):
+        return f"Cut off at this chat's limit of {most:,} tokens an answer."
+    if answer.has_filled_context:
+        return f"Cut off: the context of {answer.context:,} tokens is full."
+    return "Cut off: the profile limits an answer's length, or its slots have filled the context that they share."
+
+
+def begin(answers: Sequence[Message], loan: Loan) -> None:
+    """From a view, once the answers are committed."""
     try:
-        error: Any = json.loads(body)["error"]
-        message = Delta(content=str(error["message"])[:1000]).content
-        too_long = error.get("type") == "exceed_context_size_error"
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return f"The server answered with status {status}."
-    advice = " Start a new chat, or give the profile more context." if too_long else ""
-    return f"The server refused: {str(message).rstrip('.')}.{advice}"
+        bodies = [json.dumps(wire.request_for(answer) | STREAMED).encode() for answer in answers]
+    except Exception:
+        Message.objects.filter(pk__in=[answer.pk for answer in answers]).delete()
+        raise
+    async_to_sync(_begin)(answers, Caller.chatting(loan.borrower), bodies, loan)
 
 
-async def begin(answer: Message, caller: Caller, history: list[dict[str, str]]) -> None:
-    running[answer.conversation_id] = Generation(answer, caller, history)
-    notify(answer.conversation_id)
+async def _begin(answers: Sequence[Message], caller: Caller, bodies: Sequence[bytes], loan: Loan) -> None:
+    made = [Generation(answer, caller, body, loan.profiles) for answer, body in zip(answers, bodies, strict=True)]
+    running.setdefault(answers[0].conversation_id, []).extend(made)
+    audience.has_changed(answers[0].conversation_id)
+    if loan.profiles:
+        _chores.add(chore := _task(_give_back(loan, made)))
+        chore.add_done_callback(_chores.discard)
 
 
-async def stop(conversation: UUID) -> None:
-    """Returns once what was written so far has been saved."""
-    if generation := running.get(conversation):
-        generation.stop_wanted = True
-        generation.writing.cancel()
-        await asyncio.shield(generation.finishing)
+async def _give_back(loan: Loan, generations: Sequence[Generation]) -> None:
+    await asyncio.wait([each.finishing for each in generations])
+    await in_background(loan.give_back)
 
 
-def notify(conversation: UUID) -> None:
-    for news in watchers.get(conversation, ()):
-        news.set()
+def stop(conversation: UUID) -> None:
+    """From a view. Returns once what was written so far has been saved."""
+    answers = list(Message.objects.filter(conversation=conversation).being_written().values_list("pk", flat=True))
+    async_to_sync(_stop)(list(running.get(conversation, ())))
+    Message.objects.filter(pk__in=answers).mark_interrupted()  # any whose end could not be saved
+    audience.has_changed(conversation)
+
+
+async def _stop(generations: Sequence[Generation]) -> None:
+    for each in generations:
+        each.stop()
+    if generations:
+        await asyncio.wait([each.finishing for each in generations])
+
+
+@receiver(post_save, sender=User)
+def _stop_if_deactivated(instance: User, **signal: object) -> None:
+    everyones = [each for generations in list(running.values()) for each in generations]
+    if not instance.is_active and (theirs := [each for each in everyones if each.answer.author_id == instance.pk]):
+        transaction.on_commit(lambda: async_to_sync(_stop)(theirs))

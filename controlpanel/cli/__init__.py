@@ -15,6 +15,7 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         os.umask(0o077)  # the database and the logs are as private as the secrets
         gc.set_threshold(20_000)  # at the usual 700, collecting takes a seventh of the time of the imports
+        sys.modules["httpx._main"] = None  # type: ignore[assignment]  # httpx's own command line: 4 MB a process
         try:
             return super().invoke(ctx)
         except Refused as refusal:

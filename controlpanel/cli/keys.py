@@ -33,6 +33,7 @@ def _person(username: str) -> "User":
 @click.option("--requests-per-day", metavar="N")
 @click.option("--tokens-per-day", metavar="N")
 @click.option("--concurrency", metavar="N", help="Requests at once. More wait their turn.")
+@click.option("--manage", "manages", is_flag=True, help="It may also use the JSON API, with its owner's role.")
 def create(username: str | None, **fields: object) -> None:
     """Print a new API key. It is stored hashed, and cannot be shown again."""
     panel.connect()
@@ -43,7 +44,7 @@ def create(username: str | None, **fields: object) -> None:
     owner, form = _person(username) if username else User.objects.admins().first(), KeyForm(fields)
     if not form.is_valid():
         raise Refused(complaint(form))
-    click.echo(form.issue(owner))
+    click.echo(form.issue(owner, by=None))
 
 
 @key.command("list")
@@ -68,7 +69,7 @@ def revoke(name: str, username: str | None) -> None:
     found = keys.filter(hint=name.strip()) or keys.filter(name__iexact=name.strip())
     if len(found) != 1:
         raise Refused(f"{len(found) or 'No'} keys are called that. `llamayard key list` shows each one's characters.")
-    found.revoke()
+    found.revoke(by=None)
     click.echo("It has been revoked.")
 
 

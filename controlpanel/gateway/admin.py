@@ -2,11 +2,12 @@ from django.contrib import admin
 from django.http import HttpRequest
 
 from controlpanel.accounts.models import ApiKey, ApiKeys
+from controlpanel.admin import Recorded, actor
 from controlpanel.gateway.forms import KeyForm
 
 
 @admin.register(ApiKey)
-class ApiKeyAdmin(admin.ModelAdmin[ApiKey]):
+class ApiKeyAdmin(Recorded):
     form = KeyForm
     list_display = ["name", "user", "hint", "created_at", "expires_at", "revoked_at"]
     readonly_fields = ["user", "hint", "created_at", "revoked_at"]
@@ -19,4 +20,4 @@ class ApiKeyAdmin(admin.ModelAdmin[ApiKey]):
 
     @admin.action(description="Revoke selected keys")
     def revoke(self, request: HttpRequest, keys: ApiKeys) -> None:
-        keys.revoke()
+        keys.revoke(actor(request))

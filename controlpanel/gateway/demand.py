@@ -1,6 +1,6 @@
 """What has to happen in the database for a request whose model is not running."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
@@ -31,22 +31,24 @@ class Summons:
         """If the start is refused, nothing is stopped."""
         if is_locked(settings.DATA.lock("down")):
             raise panel_stopping()
-        Run.objects.filter(pk__in=self.displaced).stop(None, reason=f"to make room for {self.profile}")
+        Run.objects.filter(pk__in=self.displaced).make_room(self.profile, by=None)
         if self.profile.runs.wanted().exists():
             return
         try:
-            run = self.profile.start(User.objects.filter(pk=user).first() if user else None)
+            self.profile.start(User.objects.filter(pk=user).first() if user else None, on_demand=True)
         except (Refused, Profile.DoesNotExist) as refusal:
             raise _cannot_start(self.profile, str(refusal)) from refusal
-        Run.objects.filter(pk=run.pk).update(is_on_demand=True)
 
 
-def summon(profiles: Sequence[int], yielding: Sequence[UUID], asked_at: datetime) -> Summons:
+def summon(
+    profiles: Sequence[int], yielding: Sequence[UUID], asked_at: datetime, lent: Collection[int] = ()
+) -> Summons:
     """The profile that displaces the fewest of `yielding`, in which the first are the first to go."""
     possible, errors = [], []
     for profile in Profile.objects.for_display().filter(pk__in=profiles):
         try:
-            possible.append(_summons_for(profile, yielding, asked_at))
+            _demand_willing(profile, asked_at, is_lent=profile.pk in lent)
+            possible.append(_summons_for(profile, yielding))
         except ApiError as error:
             errors.append(error)
     if possible:
@@ -54,8 +56,7 @@ def summon(profiles: Sequence[int], yielding: Sequence[UUID], asked_at: datetime
     raise errors[0] if errors else ApiError(404, "model_not_found", "That profile has just been deleted.")
 
 
-def _summons_for(profile: Profile, yielding: Sequence[UUID], asked_at: datetime) -> Summons:
-    _demand_willing(profile, asked_at)
+def _summons_for(profile: Profile, yielding: Sequence[UUID]) -> Summons:
     revision = profile.revision
     if profile.run and profile.run.is_wanted:  # someone has just started it
         return Summons(profile, ())
@@ -75,7 +76,7 @@ def _summons_for(profile: Profile, yielding: Sequence[UUID], asked_at: datetime)
     return Summons(profile, tuple(run.pk for run in in_the_way(candidates, revision) if run.is_wanted))
 
 
-def _demand_willing(profile: Profile, asked_at: datetime) -> None:
+def _demand_willing(profile: Profile, asked_at: datetime, *, is_lent: bool) -> None:
     run = profile.run
     if profile.node.is_long_silent:
         raise ApiError(503, "node_offline", f"{profile} is on the node {profile.node}, which is offline.")
@@ -86,7 +87,7 @@ def _demand_willing(profile: Profile, asked_at: datetime) -> None:
             raise _cannot_start(profile, run.detail)
     elif run and run.stop_requested_at and run.stop_requested_at > asked_at and not run.stop_reason:
         raise ApiError(503, "model_not_running", f"{run.stopped_by or 'Someone'} stopped {profile}.")
-    if not profile.starts_on_demand:
+    if not (profile.starts_on_demand or is_lent):
         message = f"{profile} is not running (it is {profile.state}). Start it in the panel, or let it start on demand."
         raise ApiError(503, "model_not_running", message)
 

@@ -21,6 +21,7 @@ class Ticket:
     caller: Caller
     name: str  # that it asked for
     takes_slot: bool = True
+    lent: frozenset[int] = frozenset()  # profiles that may be started and stopped for it, whatever their mode
     arrived: float = field(default_factory=time.monotonic)
     entries: list[Entry] = field(default_factory=list)  # that could answer it
     failed_on: set[int] = field(default_factory=set)  # profiles that are not to be asked again

@@ -42,9 +42,9 @@ class Exchange:
     def __enter__(self) -> Self:
         return self
 
-    async def ask(self, name: str, body: bytes, *, streams: bool) -> Server:
+    async def ask(self, name: str, body: bytes, *, streams: bool, lent: frozenset[int] = frozenset()) -> Server:
         """Returns once the answer's first byte is here. Until then, another server can take over."""
-        self.ticket = ticket = Ticket(self.caller, name, self.route.takes_slot)
+        self.ticket = ticket = Ticket(self.caller, name, self.route.takes_slot, lent)
         refusals = 0
         while True:
             server = await self._wait_for_turn(ticket)

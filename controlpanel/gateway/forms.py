@@ -3,9 +3,10 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
+from django.db import transaction
 from django.utils import timezone
 
-from controlpanel.accounts.models import ApiKey, User
+from controlpanel.accounts.models import Activity, ApiKey, User
 from controlpanel.forms import CountField, PastedField
 from controlpanel.gateway.models import Use
 from servers.models import Profile
@@ -60,7 +61,7 @@ class KeyForm(forms.ModelForm[ApiKey]):
 
     class Meta:
         model = ApiKey
-        fields = ["name", "expires_at", *ApiKey.LIMITS, "scope"]
+        fields = ["name", "expires_at", *ApiKey.LIMITS, "manages", "scope"]
         field_classes = {"name": PastedField} | dict.fromkeys(ApiKey.LIMITS, LimitField)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -78,7 +79,9 @@ class KeyForm(forms.ModelForm[ApiKey]):
             raise forms.ValidationError("That is in the past.")
         return moment
 
-    def issue(self, user: User | None) -> str:
+    @transaction.atomic
+    def issue(self, user: User | None, by: User | None) -> str:
+        Activity.objects.record(by, "made the key", self.instance, "; ".join(self.instance.terms))
         return ApiKey.objects.issue(user, **self.cleaned_data)
 
 

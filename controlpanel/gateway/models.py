@@ -1,7 +1,8 @@
 """What the API has been used for. No prompt and no answer is stored here."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import date
+from datetime import date, datetime
 from typing import Any
 
 from django.db import models, transaction
@@ -9,6 +10,7 @@ from django.db import models, transaction
 from controlpanel.accounts.models import ApiKey, User
 
 KEPT_CALLS = 100_000
+LOOKED_AT = 5000
 
 
 class Outcome(models.TextChoices):
@@ -37,6 +39,16 @@ class Spending(models.Model):
 
 
 class Calls(models.QuerySet["Call"]):
+    def lately(self, since: datetime) -> dict[str, list[str]]:
+        """By model: who has had answers, the busiest first. `at` has no index, so only the newest rows count."""
+        newest = self.aggregate(last=models.Max("pk"))["last"] or 0
+        recent = self.filter(pk__gt=newest - LOOKED_AT, at__gte=since, outcome__in=[Outcome.ANSWERED, Outcome.LEFT])
+        counted = recent.values_list("model", "user__username").annotate(calls=models.Count("pk")).order_by("-calls")
+        found = defaultdict(list)
+        for model, person, _ in counted:
+            found[model].append(person or "nobody yet")
+        return dict(found)
+
     @transaction.atomic
     def store(self, calls: Sequence["Call"]) -> None:
         """Only the gateway's ledger calls this, so there is one writer."""

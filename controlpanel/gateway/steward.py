@@ -32,7 +32,7 @@ class Steward:
         self.dispatcher = dispatcher
         self.lookout = lookout
         self.directory = Directory()
-        self.summonses: dict[tuple[int, ...], demand.Summons] = {}  # by profiles, as long as the directory is the same
+        self.summonses: dict[object, demand.Summons] = {}  # as long as the directory is the same
         self.answering: dict[UUID, str] = {}  # what each draining Run's row says
         self.trouble = ""
 
@@ -95,12 +95,12 @@ class Steward:
 
     async def _summons_for(self, ticket: Ticket) -> demand.Summons:
         profiles, dispatcher = tuple(entry.pk for entry in ticket.entries), self.dispatcher
-        if profiles not in self.summonses:
-            yielding = [run for run, entry in self.directory.servers.items() if entry.yields]
+        if (asked := (profiles, ticket.lent)) not in self.summonses:
+            yielding = [run for run, entry in self.directory.servers.items() if entry.yields or entry.pk in ticket.lent]
             yielding.sort(key=lambda run: (dispatcher.is_in_use(run), dispatcher.traffic[run].used_at))
             asked_at = timezone.now() - timedelta(seconds=time.monotonic() - ticket.arrived)
-            self.summonses[profiles] = await in_background(demand.summon, profiles, yielding, asked_at)
-        return self.summonses[profiles]
+            self.summonses[asked] = await in_background(demand.summon, profiles, yielding, asked_at, ticket.lent)
+        return self.summonses[asked]
 
     async def _stop_idle(self) -> None:
         for run, entry in self.directory.servers.items():

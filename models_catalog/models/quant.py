@@ -9,6 +9,7 @@ from django.db import models, transaction
 from django.db.models.functions import Lower
 from django.urls import reverse
 
+from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
 from controlpanel.hub.access import file_url
 from controlpanel.hub.offers import Offer, Role
@@ -179,6 +180,14 @@ class Quant(models.Model):
     @cached_property
     def header(self) -> Header | None:
         return Header.unpack(self.packed_header) if self.packed_header else None
+
+    @transaction.atomic
+    def forget(self, by: User) -> None:
+        name = str(self)
+        Quant.objects.filter(pk=self.pk).prune()
+        if Quant.objects.filter(pk=self.pk).exists():
+            raise Refused(f"{name} stays while a node holds it or a profile's revision names it.")
+        Activity.objects.record(by, "forgot", name)
 
     def remote_files(self) -> tuple[RemoteFile, ...]:
         def url_of(file: QuantFile) -> str:

@@ -5,6 +5,7 @@ from django.db.models.functions import Lower
 from django.urls import reverse
 from django.utils import timezone
 
+from controlpanel.accounts.models import Activity, User
 from controlpanel.hub.offers import Offer, sort_out
 from models_catalog.models.quant import Quant, Quants
 
@@ -76,7 +77,8 @@ class Repository(models.Model):
         Quant.objects.offered(offer, self.name.partition("/")[2], source=Quant.Source.HUB, **origin)
 
     @transaction.atomic
-    def forget(self) -> bool:
+    def forget(self, by: User | None) -> bool:
         """False if some of its quants have to stay."""
+        Activity.objects.record(by, "forgot the unused quants of", str(self))
         self.all_quants.prune()
         return not self.all_quants.exists() and bool(self.delete())

@@ -5,7 +5,7 @@ from django.db import models
 from django.utils.crypto import salted_hmac
 
 from controlpanel import environment
-from controlpanel.accounts.models import User
+from controlpanel.accounts.models import Activity, User
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
@@ -32,6 +32,12 @@ class HubToken(models.Model):
     def keep(cls, token: str, by: User) -> None:
         encrypted = _cipher().encrypt(token.encode()).decode()
         cls.objects.update_or_create(pk=1, defaults={"encrypted": encrypted, "saved_by": by})
+        Activity.objects.record(by, "saved the Hub token")
+
+    @classmethod
+    def discard(cls, by: User) -> None:
+        if cls.objects.all().delete()[0]:
+            Activity.objects.record(by, "removed the Hub token")
 
     @classmethod
     def current(cls) -> str:

@@ -1,12 +1,15 @@
 from typing import Any
 
 from django import forms
+from django.db import transaction
 
 from controlpanel import units
+from controlpanel.accounts.models import User
 from controlpanel.errors import Refused
 from controlpanel.forms import PastedField
 from controlpanel.units import KIB, MIB
-from servers.models import Node
+from models_catalog.models import Quant
+from servers.models import Copy, Node
 
 SLOWEST = 10 * KIB
 
@@ -33,3 +36,9 @@ class DownloadForm(forms.Form):
             return read_rate(self.cleaned_data["limit"] or "0") if "limit" in self.data else None
         except Refused as refusal:
             raise forms.ValidationError(str(refusal)) from refusal
+
+    @transaction.atomic
+    def start(self, quant: Quant, by: User) -> list[Copy]:
+        data = self.cleaned_data
+        wanted = filter(None, [quant, data["projector"] and quant.projector])
+        return [Copy.objects.obtain(each, data["node"], by, data["limit"]) for each in wanted]

@@ -5,7 +5,7 @@ from typing import Any
 
 from django import forms
 
-from controlpanel.accounts.models import User
+from controlpanel.accounts.models import Activity, User
 from controlpanel.forms import NodePathField, PastedField, refusal_on
 from controlpanel.llama.cmake_options import read_options
 from controlpanel.llama.source import UPSTREAM, read_source
@@ -140,9 +140,11 @@ class NotesForm(forms.ModelForm[Build]):
         fields = ["name", "notes"]
         widgets = {"notes": forms.Textarea(attrs={"rows": 5})}
 
-    def save(self, commit: bool = True) -> Build:
+    def apply(self, by: User) -> Build:
         """Only these two columns: `sync` may be writing the others."""
         self.instance.save(update_fields=self.Meta.fields)
+        if self.changed_data:
+            Activity.objects.record(by, "changed the build", self.instance, f"Its {' and '.join(self.changed_data)}.")
         return self.instance
 
 

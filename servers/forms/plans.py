@@ -4,11 +4,13 @@ from typing import Any, get_args
 
 from django import forms
 
+from controlpanel.errors import Refused
 from controlpanel.llama.memory.machine import COMMON_CARDS, MOST_CARDS, Machine, common_card
 from controlpanel.llama.settings import CacheType
 from controlpanel.units import GIB
+from models_catalog.models import Quant
 from servers.models import Build, Node
-from servers.proposals import Target, Wish
+from servers.proposals import Proposal, Target, Wish
 
 USUAL_RAM = 128  # GiB
 
@@ -58,3 +60,10 @@ class WishForm(forms.Form):
     def target(self, architecture: str) -> Target | None:
         node = self.cleaned_data.get("node")
         return self.on(node, architecture) if node else self.imagined
+
+    def proposal(self, quant: Quant) -> Proposal:
+        if self.errors:
+            raise Refused(" ".join(f"{self[name].label}: {errors[0]}" for name, errors in self.errors.items()))
+        if (target := self.target(quant.architecture)) is None:
+            raise Refused("Choose a node that has reported its hardware, or a machine from the list.")
+        return Proposal(quant, target, self.wish)

@@ -1,6 +1,7 @@
 """The one form that makes and edits a profile, in the panel and in the Django admin."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pydantic
@@ -9,8 +10,11 @@ from django.forms.models import ModelChoiceIterator
 
 from controlpanel import units
 from controlpanel.accounts.models import User
-from controlpanel.forms import PastedField, refusal_on
+from controlpanel.errors import Refused
+from controlpanel.forms import PastedField, ProseField, refusal_on
+from controlpanel.llama import fitting
 from controlpanel.llama.advice import review
+from controlpanel.llama.command import as_shell, server_groups, variables
 from controlpanel.llama.findings import Finding, Situation, worst_first
 from controlpanel.llama.paste import shell
 from controlpanel.llama.reading import read
@@ -26,6 +30,7 @@ from servers.models.profile import beyond_role
 IN_THE_API = "On demand, and aliases"
 SECTIONS = {"What to run": ["name", "node", "build", "quant", "based_on"], IN_THE_API: [*Profile.SERVING]}
 SECTIONS |= settings_fields.SECTIONS
+SECTIONS["Sampling defaults"] = [*SECTIONS["Sampling defaults"], "system_prompt"]
 ALWAYS_OPEN = ("What to run", "Context and slots", "GPUs and split", "Other flags and variables")
 
 
@@ -67,8 +72,9 @@ class ProfileForm(SettingsFields, ServingForm):
     based_on = forms.IntegerField(required=False, widget=forms.HiddenInput)  # the revision that the form opened with
 
     class Meta(ServingForm.Meta):
-        fields = ["name", *Profile.SERVING]
-        field_classes = ServingForm.Meta.field_classes | {"name": PastedField}
+        fields = ["name", *Profile.SERVING, "system_prompt"]
+        widgets = {"system_prompt": forms.Textarea(attrs={"rows": 3})}
+        field_classes = ServingForm.Meta.field_classes | {"name": PastedField, "system_prompt": ProseField}
 
     @classmethod
     def for_editor(cls, user: User) -> type["ProfileForm"]:
@@ -79,17 +85,16 @@ class ProfileForm(SettingsFields, ServingForm):
         """`like` is what a new profile is a clone of."""
         super().__init__(*args, **kwargs)
         self.was: Revision | None = self.instance.current
-        self.like = self.was or like
         self.typed = self.settings = Settings()  # in the fields alone, and with the flags and variables read
         self.findings: list[Finding] = []
         self.situation = Situation()
         self.paths: dict[str, str] = {}  # of the companions that the settings refer to
         build_field: Any = self.fields["build"]
         build_field.queryset = choices_of_build()
-        self.fields["unchecked"].disabled = not self.editor.is_admin
-        if self.like:
-            self.open_with(self.like.build, self.like.quant, self.like.settings)
-            self.initial["based_on"] = self.like.number
+        self.fields["unchecked"].disabled = not (self.editor.is_admin or like)  # a clone has to be able to leave it out
+        if like := self.was or like:
+            self.open_with(like.build, like.quant, like.settings)
+            self.initial["based_on"] = like.number
         quant_field: Any = self.fields["quant"]
         if (asked := str(self.initial.get("quant", ""))) and asked not in map(
             str, quant_field.queryset.values_list("pk", flat=True)
@@ -154,7 +159,7 @@ class ProfileForm(SettingsFields, ServingForm):
             self.add_error("env", f"{strays[0][:100]} is not NAME=VALUE.")
         with refusal_on(self, "extra"):
             self.settings, self.findings = read(words["extra"], shell.assignments(words["env"]), situation, self.typed)
-        forbidden = beyond_role(self.editor, self.settings, build, self.like)
+        forbidden = beyond_role(self.editor, self.settings, build, self.was)
         self.findings = worst_first([*self.findings, *forbidden, *review(self.settings, situation)])
 
     def _check_against_node(self, build: Build) -> None:
@@ -170,13 +175,35 @@ class ProfileForm(SettingsFields, ServingForm):
         if absent := [gpu.uuid for gpu in self.settings.gpus if gpu.uuid not in present]:
             self.add_error("gpus", f"{node} has no GPU {absent[0]}.")
 
+    @property
+    def command(self) -> str | None:
+        """What it would come to, mistakes and all."""
+        if (build := self.build_chosen) is None:
+            return None
+        model = Copy.objects.path_of(self.quant_chosen, build.node) if self.quant_chosen else "MODEL"
+        alias, limit = str(self.data.get("name", "")).strip() or "NAME", build.node.thread_limit
+        settings = self.settings.changed(**self.paths)
+        groups = server_groups(settings, build.flags, model=model, alias=alias, thread_limit=limit)
+        return as_shell(build.binary or "llama-server", groups, variables(self.settings))
+
+    @property
+    def forecast(self) -> fitting.Forecast | None:
+        try:
+            return fitting.forecast(self.settings, self.situation)
+        except Refused:  # which is among the findings
+            return None
+
+    def save_and_confirm(self) -> Profile:
+        saved = self.save()
+        with suppress(Refused):
+            saved.revision.confirm_if_harmless(self.editor)
+        return saved
+
     def save(self, commit: bool = True) -> Profile:
         profile = super().save(commit=False)
         if commit:
             data = self.cleaned_data
-            profile.revise(
-                build=data["build"], quant=data["quant"], settings=self.settings, by=self.editor, like=self.like
-            )
+            profile.revise(build=data["build"], quant=data["quant"], settings=self.settings, by=self.editor)
         return profile
 
 

@@ -149,6 +149,12 @@ class SettingsFields(forms.Form):
         return typed.replace("\r\n", "\n") if typed.strip() else ""
 
 
+def as_typed(settings: Settings) -> dict[str, Any]:
+    """What a browser would send for these settings."""
+    shares = {f"gpus_share_{gpu.uuid}": gpu.share for gpu in settings.gpus}
+    return shown(settings) | shares | {"gpus": [gpu.uuid for gpu in settings.gpus]}
+
+
 def shown(settings: Settings) -> dict[str, Any]:
     """What the fields hold for these settings."""
     numbers = {name: written(value) for name, value in settings if isinstance(value, float)}

@@ -9,7 +9,7 @@ from django.db import models, transaction
 from django.urls import reverse
 from django.utils import timezone
 
-from controlpanel.accounts.models import User
+from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
 from controlpanel.llama.cmake_options import read_options
 from controlpanel.llama.findings import Situation
@@ -304,6 +304,7 @@ class Build(models.Model):
         shares_files = Build.objects.present().filter(node=self.node, binary__startswith=f"{self.folder}/")
         if self.folder and self.is_ready and not keep_files and not shares_files.exclude(pk=self.pk).exists():
             Run.objects.start_job(self.node, DeleteSpec(folder=self.folder), f"Delete {self}", by)
+        Activity.objects.record(by, "forgot the build" if keep_files else "deleted the build", str(self))
         if self.revisions.exists():
             Build.objects.filter(pk=self.pk).update(deleted_at=timezone.now())
         else:

@@ -4,9 +4,9 @@ from functools import cached_property
 from django.db import models, transaction
 from django.utils import timezone
 
-from controlpanel.accounts.models import User
+from controlpanel.accounts.models import Activity, Role, User
 from controlpanel.errors import Refused
-from controlpanel.hub.offers import Role
+from controlpanel.hub.offers import Role as QuantRole
 from controlpanel.llama.names import parse_shard
 from controlpanel.protocol import (
     DiscardSpec,
@@ -114,7 +114,7 @@ class Copies(models.QuerySet["Copy"]):
         gone = held.filter(
             pk__in=[copy.pk for path, copy in known.items() if scan.folder and f"{path}/".startswith(inside)]
         )
-        gone = gone.exclude(quant__role=Role.PROJECTOR)  # which a scan passes over
+        gone = gone.exclude(quant__role=QuantRole.PROJECTOR)  # which a scan passes over
         gone.filter(is_own=True).update(problem=CHANGED)
         gone.filter(is_own=False).delete()
 
@@ -155,6 +155,11 @@ class Copy(models.Model):
         if self.job.is_wanted and self.job.shown_detail.startswith(RETRYING):
             return "retrying"
         return _OF_A_DOWNLOAD.get(self.job.shown_state, self.job.shown_state)
+
+    @property
+    def role_to_remove(self) -> Role:
+        """Only an admin's scan could bring back one that the panel did not download."""
+        return Role.OPERATOR if self.is_own else Role.ADMIN
 
     @cached_property
     def loaded_by(self) -> list[str]:
@@ -206,9 +211,8 @@ class Copy(models.Model):
         if self.job is None:
             files = tuple(file.model_copy(update={"url": ""}) for file in self.quant.remote_files())
             spec = VerifySpec(path=self.path, files=files, sizes_only=sizes_only)
-            self.run = Run.objects.start_job(
-                self.node, spec, f"{'Look for' if sizes_only else 'Verify'} {self.quant}", by
-            )
+            title = f"{'Look for' if sizes_only else 'Verify'} {self.quant}"
+            self.run = Run.objects.start_job(self.node, spec, title, by, is_routine=sizes_only)
             Copy.objects.filter(pk=self.pk).update(run=self.run)
 
     @transaction.atomic
@@ -220,6 +224,8 @@ class Copy(models.Model):
         if self.is_own:
             files = tuple(file.model_copy(update={"url": ""}) for file in self.quant.remote_files())
             self._start(DiscardSpec(folder=self.quant.folder, files=files), f"Delete {self.quant}", by)
+        else:
+            Activity.objects.record(by, "forgot", self)
         self.delete()
 
     def arrive(self, result: DownloadResult) -> None:

@@ -7,6 +7,7 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
+from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
 from controlpanel.protocol import Backend, Hardware, NodeKeys, RunReport
 
@@ -62,6 +63,10 @@ class Node(models.Model):
     def get_absolute_url(self) -> str:
         return reverse("servers:node", args=[self.name])
 
+    def trust(self, is_trusted: bool, by: User) -> None:
+        if Node.objects.filter(pk=self.pk).exclude(is_trusted=is_trusted).update(is_trusted=is_trusted):
+            Activity.objects.record(by, "gave the Hub token to" if is_trusted else "kept the Hub token from", self)
+
     @property
     def keys(self) -> NodeKeys:
         return NodeKeys(self.name)
@@ -93,6 +98,9 @@ class Node(models.Model):
     def strays(self) -> list[RunReport]:
         """Live Runs that this database knows nothing of. They are shown, and never stopped unasked."""
         return [RunReport.model_validate(run) for run in self.status.strays] if self.is_online else []
+
+    def stray(self, run: UUID) -> RunReport | None:
+        return next((stray for stray in self.strays if stray.id == run), None)
 
 
 class NodeStatuses(models.QuerySet["NodeStatus"]):

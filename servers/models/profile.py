@@ -10,10 +10,10 @@ from django.urls import reverse
 from django.utils.functional import cached_property
 
 from controlpanel import units
-from controlpanel.accounts.models import User
+from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
 from controlpanel.llama.allowed import trespasses
-from controlpanel.llama.findings import Finding, Situation
+from controlpanel.llama.findings import Finding, Situation, error
 from controlpanel.llama.names import is_alias
 from controlpanel.llama.settings import Settings
 from controlpanel.llama.spelling import COMPANIONS, REFERENCE
@@ -33,6 +33,7 @@ NAME = RegexValidator(
     rf"^{NAME_PATTERN}\Z", "Use letters, digits, full stops, colons, hyphens and underscores, with no spaces."
 )
 MOST_ALIASES = 20
+LONGEST_SYSTEM_PROMPT = 100_000
 LONGEST_IDLE = 7 * 24 * 60  # minutes
 
 
@@ -45,14 +46,23 @@ def validate_aliases(aliases: object) -> None:
 
 
 def beyond_role(user: User | None, settings: Settings, build: Build, was: Revision | None) -> list[Finding]:
-    """What this person may not change. None is a terminal, whose user can do anything on the machine anyway."""
+    """What this person may not change. None is a terminal, whose user can do anything on the machine anyway.
+
+    What an admin has allowed holds for one profile on one build. `was` is that profile's revision, and never that of
+    one which is being cloned.
+    """
     if user is None or user.is_admin:
         return []
     catalog = set(Copy.objects.filter(node=build.node).values_list("path", flat=True))
     for each in (settings, was.settings if was else settings):  # a reference can only name what the catalog has
         catalog |= {text for name in COMPANIONS if (text := getattr(each, name) or "").startswith(REFERENCE)}
     before = (was.settings, was.build.flags) if was else (Settings(), build.flags)
-    return list(trespasses((settings, build.flags), before, catalog))
+    found = list(trespasses((settings, build.flags), before, catalog))
+    if was and was.build_id != build.pk and not found:
+        granted = trespasses((settings, build.flags), (Settings(), build.flags), catalog)
+        moving = "An admin has set {}, so only an admin can move this profile to another build or node."
+        return [error(each.flag, moving.format(each.flag)) for each in granted]
+    return found
 
 
 class Profiles(models.QuerySet["Profile"]):
@@ -107,6 +117,12 @@ class Profile(models.Model):
     )
     is_default = models.BooleanField("default", default=False, help_text="It answers requests that name no model.")
 
+    system_prompt = models.TextField(
+        blank=True,
+        max_length=LONGEST_SYSTEM_PROMPT,
+        help_text="For the panel's chats, unless one has its own. Requests to the API are left as they are.",
+    )
+
     SERVING = ("mode", "idle_minutes", "aliases", "is_default")
 
     objects = Profiles.as_manager()
@@ -138,6 +154,12 @@ class Profile(models.Model):
                 raise ValidationError({"aliases": f"{name} is the name of another profile."})
             if self.name.lower() in map(str.lower, aliases):
                 raise ValidationError({"name": f"That is an alias of {name}."})
+
+    @property
+    def for_a_clone(self) -> dict[str, Any]:
+        """With no alias, and not as the default: either would take requests away from this one."""
+        kept = {name: getattr(self, name) for name in ("mode", "idle_minutes", "system_prompt")}
+        return kept | {"name": f"{self.name[:95]}-copy"}
 
     @property
     def starts_on_demand(self) -> bool:
@@ -205,6 +227,11 @@ class Profile(models.Model):
             return None
         return "tools" in header.template
 
+    @property
+    def serving_revision(self) -> Revision:
+        """The one that a request would meet."""
+        return self.run.revision if self.run and self.run.is_wanted and self.run.revision else self.revision
+
     @cached_property
     def latest_that_told(self) -> list[Run]:
         return list(self.runs.that_told()[:1])
@@ -234,31 +261,40 @@ class Profile(models.Model):
         return last if last and last.content != self.revision.content else None
 
     @transaction.atomic
-    def revise(
-        self, *, build: Build, quant: Quant, settings: Settings, by: User | None, like: Revision | None = None
-    ) -> None:
-        """Save the profile, with a new revision if anything but its name has changed. No live Run is affected.
-
-        `like` is the revision that a new profile is a clone of.
-        """
-        if self.pk:
-            self.current = self._locked().current
-        was = self.current
-        if refusals := beyond_role(by, settings, build, was or like):
+    def revise(self, *, build: Build, quant: Quant, settings: Settings, by: User | None) -> None:
+        """Save the profile, with a new revision if its server would differ. No live Run is affected."""
+        stored = self._locked() if self.pk else None
+        self.current = was = stored.current if stored else None
+        if refusals := beyond_role(by, settings, build, was):
             raise Refused(" ".join(finding.message for finding in refusals))
         self.save()
-        if was and was.content == (build.pk, quant.pk, settings):
-            return
-        self.current = self.revisions.create(
-            number=was.number + 1 if was else 1,
-            node=build.node,
-            build=build,
-            quant=quant,
-            values=settings.model_dump(mode="json", exclude_defaults=True),
-            author=by,
-        )
-        self.save()
-        notices.wake_sync()
+        if not (was and was.content == (build.pk, quant.pk, settings)):
+            self.current = self.revisions.create(
+                number=was.number + 1 if was else 1,
+                node=build.node,
+                build=build,
+                quant=quant,
+                values=settings.model_dump(mode="json", exclude_defaults=True),
+                author=by,
+            )
+            self.save()
+            notices.wake_sync()
+        if stored is None:
+            Activity.objects.record(by, "made the profile", self, f"{quant} on {build.node}.")
+        elif changes := self._changes_since(stored):
+            Activity.objects.record(by, "changed", self, " ".join(changes))
+
+    def _changes_since(self, stored: "Profile") -> list[str]:
+        def differs(*names: str) -> bool:
+            return any(getattr(self, name) != getattr(stored, name) for name in names)
+
+        said = {
+            f"It was called {stored}.": differs("name"),
+            f"It is now at {self.revision}.": differs("current_id"),
+            "It has another system prompt.": differs("system_prompt"),
+            self.how_it_is_served: differs(*self.SERVING),
+        }
+        return [sentence for sentence, applies in said.items() if applies]
 
     @transaction.atomic
     def change(
@@ -282,7 +318,7 @@ class Profile(models.Model):
         self.change(build=to.build, quant=to.quant, settings=to.settings, by=by)
 
     @transaction.atomic
-    def start(self, by: User | None, *, force: bool = False) -> Run:
+    def start(self, by: User | None, *, force: bool = False, on_demand: bool = False) -> Run:
         """The Run that is wanted: the one there already is, or a new one. `force` tries what does not seem to fit."""
         revision = self._locked().revision
         if existing := self.runs.wanted().first():
@@ -298,9 +334,11 @@ class Profile(models.Model):
             revision=revision,
             key=secrets.token_urlsafe(32),
             started_by=by,
+            is_on_demand=on_demand,
             predicted=expected and Prediction.of(expected.estimate, expected.doubts).model_dump(mode="json"),
         )
         run.waits_for.set([*jobs, *self.runs.live().exclude(pk=run.pk), *in_the_way(list(stopping), revision)])
+        Activity.objects.record(by, "started", self, f"Revision {revision.number}.", via="a request" * on_demand)
         notices.wake_sync()
         return run
 
@@ -319,10 +357,11 @@ class Profile(models.Model):
         return self.start(by, force=force)
 
     @transaction.atomic
-    def remove(self) -> None:
+    def remove(self, by: User | None) -> None:
         self._locked()
         if self.runs.live().exists():
             raise Refused(f"Stop {self} before you delete it.")
+        Activity.objects.record(by, "deleted the profile", str(self))
         self.delete()
         notices.wake_sync()
 

@@ -121,9 +121,14 @@ class Revision(models.Model):
             args=flat(group for group in spell(made.settings, self.build.flags) if group[0] != "--jinja"),
             env=command.variables(self.settings),
         )
-        run = Run.objects.start_job(self.node, spec, f"Confirm the plan of {self.profile}", by)
+        run = Run.objects.start_job(self.node, spec, f"Confirm the plan of {self.profile}", by, is_routine=True)
         run.revision, run.predicted = self, Prediction.of(made, made.doubts).model_dump(mode="json")
         run.save(update_fields=["revision", "predicted"])
+        return run
+
+    def demand_confirmation(self, by: User) -> Run:
+        if (run := self.confirm(by)) is None:
+            raise Refused("That needs the model's header, and a build that has llama-fit-params.")
         return run
 
     def confirm_if_harmless(self, by: User | None) -> Run | None:

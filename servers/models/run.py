@@ -7,9 +7,11 @@ from django.conf import settings
 from django.db import models, transaction
 from django.urls import reverse
 from django.utils import timezone
+from django.utils.text import capfirst
 from pydantic import TypeAdapter
 
-from controlpanel.accounts.models import Role, User
+from controlpanel.accounts.models import Activity, Role, User
+from controlpanel.accounts.models.activity import PANEL
 from controlpanel.logfile import LogFile
 from controlpanel.protocol import Diagnosis, JobSpec, Kind, Order, RunReport, Spec, State
 from servers import notices
@@ -18,6 +20,7 @@ from servers.models.prediction import Prediction
 
 LIVE = [state.value for state in State if state.is_live]
 UNKNOWN = "unknown"  # never stored: it is how a live Run looks while its node is silent
+TO_MAKE_ROOM = "to make room for"
 
 _SPEC: TypeAdapter[Spec] = TypeAdapter(Spec, config={"defer_build": True})
 
@@ -47,17 +50,37 @@ class Runs(models.QuerySet["Run"]):
         return self.exclude(context_per_request=None).defer("result", "spec", "command", "predicted")
 
     @transaction.atomic
-    def start_job(self, node: Node, spec: JobSpec, title: str, by: User | None, after: Sequence["Run"] = ()) -> "Run":
-        """It reaches its node only once the Runs in `after` have ended, however they end."""
+    def start_job(
+        self,
+        node: Node,
+        spec: JobSpec,
+        title: str,
+        by: User | None,
+        after: Sequence["Run"] = (),
+        *,
+        is_routine: bool = False,
+    ) -> "Run":
+        """It reaches its node only once the Runs in `after` have ended, however they end.
+
+        A routine job is a check that changes nothing, and stays out of the activity log.
+        """
         run = self.create(
             node=node, kind=spec.kind, title=title[:200], spec=spec.model_dump(mode="json"), started_by=by
         )
         run.waits_for.add(*after)
+        if not is_routine:
+            Activity.objects.record(by, "started the job", run)
         notices.wake_sync()
         return run
 
+    @transaction.atomic
     def stop(self, by: User | None, *, at_once: bool = False, reason: str = "") -> None:
         """Safe to repeat, and it interrupts a start. A server first finishes its answers, unless `at_once`."""
+        affected = self.wanted() | self.live().filter(is_draining=True) if at_once else self.wanted()
+        for run in affected.select_related("profile").defer("result", "spec"):
+            verb = "cut off" if run.is_draining else "stopped" if run.is_server else "stopped the job"
+            via = PANEL if reason and not by else ""
+            Activity.objects.record(by, verb, run.profile or run, reason and f"{capfirst(reason)}.", via=via)
         is_serving = models.Q(kind=Kind.SERVER, state=State.RUNNING)
         self.wanted().update(
             stop_requested_at=timezone.now(), stopped_by=by, stop_reason=reason, is_draining=is_serving
@@ -66,18 +89,27 @@ class Runs(models.QuerySet["Run"]):
             self.live().update(is_draining=False)
         notices.wake_sync()
 
+    def make_room(self, profile: object, by: User | None) -> None:
+        self.stop(by, reason=f"{TO_MAKE_ROOM} {profile}")
+
+    def displaced(self) -> Self:
+        return self.filter(stop_reason__startswith=TO_MAKE_ROOM)
+
     def stop_stray(self, node: Node, stray: RunReport, by: User) -> None:
         """A stop has to be a row. The Run gets one, or gets back the one under which it was given up as lost."""
         stop = {"state": stray.state, "settled": False, "stop_requested_at": timezone.now(), "stopped_by": by}
         if not self.filter(pk=stray.id).exists():
             self.create(pk=stray.id, node=node, kind=stray.kind, title=stray.name or stray.kind, **stop)
         self.filter(pk=stray.id, node=node).update(**stop)
+        Activity.objects.record(by, "stopped the stray", self.get(pk=stray.id))
         notices.wake_sync()
 
     def give_up(self, by: User) -> None:
         """For a node that will never be heard from again. If it does return, what still runs there shows as a stray."""
         silent = self.live().exclude(node__status__online_until__gt=timezone.now())
         detail = f"{by} gave it up while its node was silent."
+        for run in silent:
+            Activity.objects.record(by, "gave up", run)
         silent.update(state=State.LOST, detail=detail, ended_at=timezone.now(), settled=True, pid=None, port=None)
         notices.wake_sync()
 
@@ -189,6 +221,14 @@ class Run(models.Model):
     @cached_property
     def prediction(self) -> Prediction | None:
         return Prediction.model_validate(self.predicted) if self.predicted else None
+
+    @property
+    def gpus(self) -> list[str]:
+        """Those that it holds memory on, or is expected to: "GPU 0"."""
+        places = {*self.measured, *(each.place for each in (self.prediction.figures if self.prediction else ()))}
+        return [
+            f"GPU {gpu.index}" for gpu in (self.node.hardware.gpus if self.node.hardware else ()) if gpu.uuid in places
+        ]
 
     @property
     def role_to_stop(self) -> Role:

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.forms import model_to_dict
 
+from controlpanel.accounts.models import Activity
 from controlpanel.errors import Refused
 from controlpanel.forms import complaint
 from servers.forms.serving import ServingForm
@@ -17,4 +18,5 @@ def set_serving(name: str, changes: dict[str, Any]) -> Iterator[str]:
     if not form.is_valid():
         raise Refused(complaint(form))
     form.save(commit=False).save(update_fields=Profile.SERVING)
+    Activity.objects.record(None, "changed", profile, profile.how_it_is_served)
     yield f"{profile}: {profile.how_it_is_served}"

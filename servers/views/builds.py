@@ -43,7 +43,7 @@ def edit(request: Request, pk: int) -> HttpResponse:
     context = {"title": f"Notes on {found}", "section": "builds"}
     form = NotesForm(posted(request), instance=found)
     if form.is_valid():
-        return redirect(form.save())
+        return redirect(form.apply(request.user))
     return render(request, "form_page.html", context | {"form": form})
 
 

@@ -1,7 +1,6 @@
 """The profile editor, and the parts of it that follow what is typed."""
 
 import json
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -15,12 +14,12 @@ from django.views.decorators.http import require_http_methods, require_POST, req
 
 from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.models import Role
-from controlpanel.errors import Refused
 from controlpanel.forms import posted, refusal_on
 from controlpanel.hub.offers import Role as QuantRole
-from controlpanel.llama import command, fitting
+from controlpanel.llama import fitting
 from controlpanel.llama.allowed import OWNED_FLAGS, is_allowed
 from controlpanel.llama.findings import Finding, Repair
+from controlpanel.llama.settings import Settings
 from controlpanel.llama.spelling import FLASH_ATTENTION, LOAD_MODE, SETTING_OF, SWITCH_OF
 from models_catalog.models import Quant
 from servers import stacks
@@ -35,8 +34,7 @@ def form_for(request: Request, name: str | None, data: Any, *, clone: bool = Fal
     profile = None if name is None else get_object_or_404(Profile, name__iexact=name)
     form_class = ProfileForm.for_editor(request.user)
     if profile and clone:
-        initial = {"name": f"{profile.name[:95]}-copy", "mode": profile.mode, "idle_minutes": profile.idle_minutes}
-        return form_class(data, like=profile.revision, initial=initial)
+        return form_class(data, like=profile.revision, initial=profile.for_a_clone)
     return form_class(data, instance=profile, initial=request.GET.dict())
 
 
@@ -71,9 +69,7 @@ def edit(request: Request, name: str | None = None, clone: bool = False) -> Http
     form = form_for(request, name, posted(request), clone=clone)
     if form.is_valid():
         with refusal_on(form):
-            saved = form.save()
-            with suppress(Refused):
-                saved.revision.confirm_if_harmless(request.user)
+            saved = form.save_and_confirm()
             messages.success(request, f"Saved {saved}, {saved.revision}.")
             for finding in (finding for finding in form.findings if finding.repaired):
                 messages.info(request, finding.message)
@@ -112,24 +108,14 @@ def preview(request: Request) -> HttpResponse:
         ],
         "per_request": build.situation(quant).context_per_request(settings) if build else None,
         "settings": in_effect,
+        "command": form.command,
     }
-    context |= _memory(form)
-    if build:
-        model = Copy.objects.path_of(quant, build.node) if quant else "MODEL"
-        alias, limit = data.get("name", "").strip() or "NAME", build.node.thread_limit
-        groups = command.server_groups(
-            settings.changed(**form.paths), build.flags, model=model, alias=alias, thread_limit=limit
-        )
-        context["command"] = command.as_shell(build.binary or "llama-server", groups, command.variables(settings))
-    return render(request, "servers/_preview.html", context)
+    return render(request, "servers/_preview.html", context | _memory(form))
 
 
 def _memory(form: ProfileForm) -> dict[str, Any]:
-    try:
-        expected = fitting.forecast(form.settings, form.situation)
-    except Refused:  # which is among the findings
-        return {}
-    if expected is None:
+    """None is drawn while a setting is at fault, as it would be for other settings than those that were typed."""
+    if Settings.model_fields.keys() & form.errors.keys() or (expected := form.forecast) is None:
         return {}
     anew = fitting.Replanning(form.settings, form.situation)
     fit, trades = anew.repair(), anew.trades()

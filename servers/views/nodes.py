@@ -26,8 +26,7 @@ def node(request: Request, name: str) -> HttpResponse:
 @requires(Role.ADMIN)
 def stop_stray(request: Request, name: str, pk: UUID) -> HttpResponse:
     found = get_object_or_404(Node, name=name)
-    stray = next((stray for stray in found.strays if stray.id == pk), None)
-    if stray is None:
+    if (stray := found.stray(pk)) is None:
         raise Http404("The node no longer reports that run.")
     Run.objects.stop_stray(found, stray, request.user)
     return redirect(found)

@@ -1,32 +1,34 @@
-from datetime import timedelta
-
 from django.contrib import messages
-from django.db.models import Exists, OuterRef, Q
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.utils import timezone
 from django.views.decorators.http import require_POST, require_safe
 
 from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.models import Role
 from controlpanel.errors import Refused
-from controlpanel.protocol import State
 from models_catalog.models import Quant
-from servers import demo
+from servers import attention, demo
 from servers.gauges import Gauges
-from servers.models import LIVE, Build, Node, Profile, Run
+from servers.models import Build, Node, Profile, Run
+
+MOST_RESTING = 5
 
 
 @require_safe
 def overview(request: Request) -> HttpResponse:
-    tried_again = Run.objects.filter(
-        node=OuterRef("node"), kind=OuterRef("kind"), created_at__gt=OuterRef("created_at")
+    profiles, machines = list(Profile.objects.for_display()), Gauges.of(Node.objects.select_related("status"))
+    resting = [profile for profile in profiles if not (profile.run and profile.run.is_live)]
+    resting.sort(
+        key=lambda profile: profile.run.created_at if profile.run else profile.revision.created_at, reverse=True
     )
-    lately_failed = Q(~Exists(tried_again), state=State.FAILED, ended_at__gt=timezone.now() - timedelta(hours=1))
     context = {
-        "profiles": Profile.objects.for_display(),
-        "jobs": Run.objects.jobs().for_display().filter(Q(state__in=LIVE) | lately_failed)[:10],
-        "machines": Gauges.of(Node.objects.select_related("status")),
+        "profiles": profiles,
+        "attention": attention.items(profiles, machines),
+        "live": [profile for profile in profiles if profile.run and profile.run.is_live],
+        "resting": resting[:MOST_RESTING],
+        "more_resting": len(resting[MOST_RESTING:]),
+        "jobs": Run.objects.jobs().live().for_display()[:20],
+        "machines": machines,
         "has_build": Build.objects.usable().exists,
         "has_quant": Quant.objects.exists,
     }

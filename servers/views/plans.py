@@ -13,22 +13,13 @@ from models_catalog.models import Quant
 from servers import stacks
 from servers.forms.plans import WishForm
 from servers.models import Copy, Profile
-from servers.proposals import Proposal
-
-
-def _proposal(form: WishForm, quant: Quant) -> Proposal:
-    if form.errors:
-        raise Refused(" ".join(f"{form[name].label}: {errors[0]}" for name, errors in form.errors.items()))
-    if (target := form.target(quant.architecture)) is None:
-        raise Refused("Choose a node that has reported its hardware, or a machine from the list.")
-    return Proposal(quant, target, form.wish)
 
 
 @require_safe
 def plan(request: Request, pk: int) -> HttpResponse:
     quant = get_object_or_404(Quant.objects.of_models(), pk=pk)
     try:
-        proposal = _proposal(WishForm(request.GET), quant)
+        proposal = WishForm(request.GET).proposal(quant)
         made, node = proposal.plan, proposal.target.node
     except Refused as refusal:
         messages.error(request, str(refusal))
@@ -63,11 +54,7 @@ def run(request: Request, pk: int) -> HttpResponse:
     """Plans, downloads and starts. With `save`, it only makes the profile."""
     quant, profile = get_object_or_404(Quant.objects.of_models(), pk=pk), None
     try:
-        proposal = _proposal(WishForm(request.POST), quant)
-        if (node := proposal.target.node) is None:
-            raise Refused("That machine is only imagined. Add it as a node first.")
-        Copy.objects.demand_obtainable(quant, node)
-        profile = proposal.save(request.user)
+        profile = WishForm(request.POST).proposal(quant).save(request.user)
         if "save" not in request.POST:
             profile.start(request.user)
     except Refused as refusal:
@@ -79,6 +66,8 @@ def run(request: Request, pk: int) -> HttpResponse:
 @requires(Role.OPERATOR)
 def confirm(request: Request, name: str) -> HttpResponse:
     profile = get_object_or_404(Profile, name__iexact=name)
-    if profile.revision.confirm(request.user) is None:
-        messages.error(request, "That needs the model's header, and a build that has llama-fit-params.")
+    try:
+        profile.revision.demand_confirmation(request.user)
+    except Refused as refusal:
+        messages.error(request, str(refusal))
     return redirect(profile)

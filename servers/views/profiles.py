@@ -118,7 +118,7 @@ def delete(request: Request, name: str) -> HttpResponse:
     if request.method == "GET":
         return render(request, "servers/profile_delete.html", {"profile": profile})
     try:
-        profile.remove()
+        profile.remove(request.user)
     except Refused as refusal:
         messages.error(request, str(refusal))
         return redirect(profile)

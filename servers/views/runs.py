@@ -66,13 +66,8 @@ def give_up(request: Request, pk: UUID) -> HttpResponse:
 @require_safe
 def log_text(request: Request, pk: UUID) -> JsonResponse:
     """A page of the log: `?after=OFFSET`, `?before=OFFSET`, or else its end."""
-    log = _log(pk)
-    first, size = log.first, log.size
-    if "after" in request.GET:
-        excerpt = log.after(max(first, _offset(request, "after")))
-    else:
-        excerpt = log.before(_offset(request, "before") if "before" in request.GET else size)
-    return JsonResponse(asdict(excerpt) | {"first": first, "size": size})
+    offsets = {name: _offset(request, name) for name in ("after", "before") if name in request.GET}
+    return JsonResponse(_log(pk).page(**offsets))
 
 
 @require_safe

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from django.contrib import messages
-from django.db import transaction
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils.http import url_has_allowed_host_and_scheme
@@ -57,10 +56,7 @@ def download(request: Request, pk: int) -> HttpResponse:
     try:
         if not form.is_valid():
             raise Refused(" ".join(str(error) for errors in form.errors.values() for error in errors))
-        data = form.cleaned_data
-        with transaction.atomic():
-            for each in filter(None, [quant, data["projector"] and quant.projector]):
-                Copy.objects.obtain(each, data["node"], request.user, data["limit"])
+        form.start(quant, request.user)
     except Refused as refusal:
         messages.error(request, str(refusal))
     return _back(request, quant)
@@ -71,8 +67,8 @@ def download(request: Request, pk: int) -> HttpResponse:
 def act(request: Request, pk: int, action: Callable[[Copy, User], None]) -> HttpResponse:
     """Pause, verify or remove."""
     copy = get_object_or_404(Copy, pk=pk)
-    if action is Copy.remove and not copy.is_own:  # only an admin's scan could bring it back
-        demand(request.user, Role.ADMIN)
+    if action is Copy.remove:
+        demand(request.user, copy.role_to_remove)
     try:
         action(copy, request.user)
     except Refused as refusal:
@@ -84,5 +80,5 @@ def act(request: Request, pk: int, action: Callable[[Copy, User], None]) -> Http
 @requires(Role.ADMIN)
 def trust(request: Request, name: str) -> HttpResponse:
     node = get_object_or_404(Node, name=name)
-    Node.objects.filter(pk=node.pk).update(is_trusted="trusted" in request.POST)
+    node.trust("trusted" in request.POST, request.user)
     return redirect("catalog:token")

@@ -14,25 +14,40 @@ async function copy(text) {
   }
 }
 
+async function textOf(button) {
+  if (!button.dataset.copyFrom) return button.dataset.copy || button.closest(".code").querySelector("pre").textContent;
+  const response = await fetch(button.dataset.copyFrom, { redirect: "error" });
+  if (!response.ok) throw new Error(response.statusText);
+  return response.text();
+}
+
 document.addEventListener("click", async (event) => {
   const button = event.target.closest("[data-copy]");
   if (!button || button.matches("[data-keep]")) return;
-  await copy(button.dataset.copy || button.closest(".code").querySelector("pre").textContent);
-  const label = button.textContent;
-  button.textContent = "Copied";
+  const label = [...button.childNodes];
   button.toggleAttribute("data-keep", true);
+  button.textContent = await textOf(button)
+    .then(copy)
+    .then(() => "Copied", () => "Not copied");
   setTimeout(() => {
-    button.textContent = label;
+    button.replaceChildren(...label);
     button.toggleAttribute("data-keep", false);
   }, 1200);
 });
 
 document.addEventListener("submit", (event) => {
-  const question = event.target.dataset.confirm;
+  const question = event.submitter?.dataset.confirm ?? event.target.dataset.confirm;
   if (question && !confirm(question)) event.preventDefault();
 });
 
-// A page that shows a new key is the answer to a form. Reloading it must not make another.
-if (document.getElementById("new-key")) history.replaceState(null, "", location.href);
+function closeMenus(except) {
+  for (const menu of document.querySelectorAll(".menu[open]")) menu.open = menu.contains(except);
+}
+document.addEventListener("click", (event) => event.target.isConnected && closeMenus(event.target));
+document.addEventListener("keydown", (event) => event.key === "Escape" && closeMenus(null));
+
+// A page that shows a new key or link is the answer to a form. Reloading it must not make another.
+const secret = document.querySelector("[data-shown-once]");
+if (secret) history.replaceState(null, "", secret.dataset.shownOnce || location.href);
 
 goLive();

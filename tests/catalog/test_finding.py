@@ -106,7 +106,7 @@ def test_a_next_page_on_another_host_gets_no_token(hub, files, monkeypatch):
 def test_a_companion_that_a_profile_names_outlasts_forgetting_and_scanning(files, profile, node):
     projector = find(f"{NAME}:Q2_K").only().projector
     profile.change(settings=Settings(projector=projector.reference), by=None)
-    assert not Repository.objects.get().forget()
+    assert not Repository.objects.get().forget(None)
     assert [job.kind for job in profile.start(None).waits_for.all()] == ["download"]
     Copy.objects.filter(quant=projector).update(path="/models/mmproj.gguf")
     Copy.objects.learn(Run(node=node), ScanResult(folder="/models", quants=[rows.found()]))

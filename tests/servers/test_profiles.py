@@ -60,9 +60,9 @@ def test_a_run_that_is_stopped_before_its_release_never_reaches_a_node(profile):
 def test_a_live_profile_cannot_be_deleted_and_a_stopped_one_can(profile):
     profile.start(None)
     with pytest.raises(Refused, match="Stop tiny"):
-        profile.remove()
+        profile.remove(None)
     Run.objects.update(state="stopped")
-    profile.remove()
+    profile.remove(None)
     assert not Run.objects.exists()
 
 

@@ -8,6 +8,12 @@ from tests.support import tools
 from tests.support.panel import PASSWORD
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+DESK, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
+SERIOUS = """async () => {
+  const { violations } = await axe.run({ resultTypes: ["violations"], preload: false });
+  const serious = violations.filter(({ impact }) => impact === "serious" || impact === "critical");
+  return serious.map(({ id, nodes }) => [id, ...nodes.slice(0, 3).map((node) => [node.target, node.failureSummary])]);
+}"""
 
 
 @contextlib.contextmanager
@@ -26,9 +32,24 @@ def log_in(page, username="admin"):
 
 
 def look(page, name):
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), f"{name} scrolls sideways"
+    """As it is, and then in the other colours at the other width. Neither may scroll sideways, or fail axe-core."""
+    size, is_dark = page.viewport_size, page.evaluate("matchMedia('(prefers-color-scheme: dark)').matches")
+    _examine(page, name)
+    page.emulate_media(color_scheme="light" if is_dark else "dark")
+    page.set_viewport_size(DESK if size["width"] < 500 else PHONE)
+    _examine(page, f"{name}-otherwise")
+    page.emulate_media(color_scheme="dark" if is_dark else "light")
+    page.set_viewport_size(size)
+
+
+def _examine(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=Path(folder) / f"{name}.png", full_page=True)
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), f"{name} scrolls sideways"
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(tools.need("axe").read_text())
+    findings = page.evaluate(SERIOUS)
+    assert not findings, f"{name}: {findings}"
 
 
 def press(page, name, role="button"):

@@ -36,11 +36,40 @@ def write_model(
     writer.kv_data[0].pop(without, None)
     for name, values in tensors.items():
         writer.add_tensor(name, values)
+    _finish(writer)
+    return writer.format_shard_names(path)
+
+
+def write_projector(path):
+    """For the model above, in Gemma 3's layout. llama-server really reads an image with it, as 4 tokens."""
+    random, side, patch, width = np.random.default_rng(0), 64, 8, 32
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("gemma3")
+    sizes = {"image_size": side, "patch_size": patch, "projection_dim": WIDTH, "block_count": 1}
+    sizes |= {"embedding_length": width, "feed_forward_length": width, "attention.head_count": 2}
+    for key, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+
+    shapes = {"v.patch_embd": (width, 3, patch, patch), "v.position_embd": ((side // patch) ** 2, width)}
+    shapes |= {"mm.input_projection": (width, WIDTH)}
+    shapes |= dict.fromkeys(("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln", "mm.soft_emb_norm"), (width,))
+    for name in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down"):
+        shapes[f"v.blk.0.{name}"] = (width, width)
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", random.normal(0, 0.1, shape).astype(np.float32))
+    _finish(writer)
+    return path
+
+
+def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return writer.format_shard_names(path)
 
 
 def _tensors(random, layers, hidden):

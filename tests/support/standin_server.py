@@ -137,6 +137,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.use_a_tool(body["messages"][-1])
         for _ in range(4000 if script == "flood" else 0):  # 240 MB: far more than any buffer on the way
             self.chunk(b"data: %s\n\n" % json.dumps({"choices": [{"delta": {"content": "x" * 60_000}}]}).encode())
+        if str(script).startswith("recite "):
+            return self.recite(script.removeprefix("recite "), body.get("seed"))
         if script == "keep time":
             metronome.play(self.connection, body["max_tokens"])
             return self.finish_with("stop")
@@ -147,6 +149,16 @@ class Handler(BaseHTTPRequestHandler):
         if script == "pause" and not self.wait_for_release():
             return None
         self.say(content=script)
+        return self.finish_with("stop")
+
+    def recite(self, text, per_second):
+        """Four characters are a token."""
+        began = time.monotonic()
+        for number, start in enumerate(range(0, len(text), 4), start=1):
+            time.sleep(max(0, began + number / per_second - time.monotonic()) if per_second else 0)
+            timings = {"prompt_n": 7, "predicted_n": number, "predicted_per_second": per_second}
+            event = {"choices": [{"delta": {"content": text[start : start + 4]}}], "timings": timings}
+            self.chunk(b"data: %s\n\n" % json.dumps(event).encode())
         return self.finish_with("stop")
 
     def use_a_tool(self, last):

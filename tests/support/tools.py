@@ -31,12 +31,16 @@ FROM_CONDA = {
     "c++": ("cxx-compiler", "c++", True),
     "cc": ("c-compiler", "cc", True),
 }
-PI = "@earendil-works/pi-coding-agent@1.10.0"
+# name: (npm's package, its file)
+FROM_NPM = {
+    "pi": ("@earendil-works/pi-coding-agent@1.10.0", ".bin/pi"),
+    "axe": ("axe-core@4.14.1", "axe-core/axe.min.js"),
+}
 
 
 def find(name):
-    if name == "pi":
-        return next(TOOLS.glob("pi/node_modules/.bin/pi"), None)
+    if name in FROM_NPM:
+        return next(TOOLS.glob(f"{name}/node_modules/{FROM_NPM[name][1]}"), None)
     if name == "chromium":
         on_path = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
         return next(filter(None, on_path), None) or next(TOOLS.glob("playwright/chromium-*/*/chrome"), None)
@@ -78,12 +82,13 @@ def _install_chromium():
         raise Refused("installing it with apt-get needs root, and Playwright could not download its own")
 
 
-def _install_pi():
+def _install_from_npm(name):
     if not (node := find("node")):
         raise Refused("it needs Node.js")
-    options = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix", TOOLS / "pi"]
-    if not _succeeds(node.with_name("npm"), "install", *options, PI, PATH=f"{node.parent}:{os.environ['PATH']}"):
-        raise Refused(f"npm could not install {PI}")
+    options = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix", TOOLS / name]
+    package = FROM_NPM[name][0]
+    if not _succeeds(node.with_name("npm"), "install", *options, package, PATH=f"{node.parent}:{os.environ['PATH']}"):
+        raise Refused(f"npm could not install {package}")
 
 
 def _install(names):
@@ -96,8 +101,8 @@ def _install(names):
         try:
             if name == "chromium":
                 _install_chromium()
-            elif name == "pi":
-                _install_pi()
+            elif name in FROM_NPM:
+                _install_from_npm(name)
             else:
                 shutil.rmtree(TOOLS / name, ignore_errors=True)
                 conda.install(conda.solve([FROM_CONDA[name][0]]), TOOLS / name)
@@ -109,7 +114,7 @@ def _install(names):
 def install_missing():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         chromium = pool.submit(_install, ["chromium"])  # as slow as all the rest
-        left_out = _install([*FROM_CONDA, "pi"]) | chromium.result()
+        left_out = _install([*FROM_CONDA, *FROM_NPM]) | chromium.result()
     for name, reason in left_out.items():
         print(f"Left out {name}, and so the tests that need it: {reason}")
     return 1 if left_out and os.environ.get("CI") else 0

@@ -1,6 +1,41 @@
-from django import template
+import json
+from datetime import timedelta
+from typing import Any
 
-from controlpanel.chat import markdown
+from django import template
+from django.utils import timezone
+from django.utils.safestring import SafeString
+
+from controlpanel.chat import box, markdown
+from controlpanel.chat.thread import Thread
+from servers.models import Profile
+
+STILL_CURRENT = timedelta(hours=12)
 
 register = template.Library()
 register.filter("markdown", markdown.render)
+
+
+@register.simple_tag
+def tool_call(call: dict[str, str]) -> SafeString:
+    """Whether its arguments are JSON is much of what one wants to know."""
+    if "result" in call:
+        return markdown.code(call["result"], "", f"What {call['name']} returned")
+    try:
+        arguments = json.dumps(json.loads(call["arguments"]), indent=2, ensure_ascii=False)
+        arguments.encode()
+    except (ValueError, RecursionError):
+        return markdown.code(call["arguments"], "", f"Calls {call['name']}, with arguments that are not JSON")
+    return markdown.code(arguments, "json", f"Calls {call['name']}")
+
+
+@register.inclusion_tag("chat/_embedded.html", takes_context=True)
+def chat_with(context: template.Context, profile: Profile) -> dict[str, Any]:
+    """For a server's page. It goes on with the reader's own latest chat, so that a reload loses nothing."""
+    request = context["request"]
+    given = {"profile": profile, "profiles": [profile], "is_embedded": True, "csrf_token": context.get("csrf_token")}
+    if "X-Refresh" in request.headers:  # the thread looks after itself
+        return given
+    private = request.user.conversations.filter(profile=profile, is_shared=False)
+    recent = private.filter(updated_at__gt=timezone.now() - STILL_CURRENT).first()
+    return given | box.context(recent and Thread(recent), [profile])

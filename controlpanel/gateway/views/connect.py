@@ -11,7 +11,7 @@ from django.views.decorators.http import require_http_methods, require_POST
 
 from controlpanel import links
 from controlpanel.accounts.access import Request
-from controlpanel.accounts.models import digest
+from controlpanel.accounts.models import Activity, digest
 from controlpanel.forms import PastedField, posted
 from controlpanel.gateway.directory import Caller, Directory
 from controlpanel.gateway.forms import KeyForm
@@ -28,7 +28,7 @@ def connect(request: Request) -> HttpResponse:
     form, new_key = KeyForm(posted(request)), ""
     if form.is_valid():
         # Shown in this very response: a redirect would have to store the key somewhere on the way.
-        form, new_key = KeyForm(), form.issue(request.user)
+        form, new_key = KeyForm(), form.issue(request.user, by=request.user)
     spent = {key: figures for key, *figures in Use.objects.filter(user=request.user).spent_on(timezone.now().date())}
     context = {
         "form": form,
@@ -90,6 +90,7 @@ def edit_key(request: Request, pk: int) -> HttpResponse:
     title, form = f"The key {key}", KeyForm(posted(request), instance=key)
     if form.is_valid():
         form.save(commit=False).save(update_fields=list(form.fields))  # or it could undo a revocation
+        Activity.objects.record(request.user, "changed the key", key, "; ".join(key.terms))
         messages.success(request, f"Saved {key}.")
         return redirect("gateway:connect")
     lead = "A change holds from its next request. An empty limit is none."
@@ -100,5 +101,5 @@ def edit_key(request: Request, pk: int) -> HttpResponse:
 def revoke(request: Request, pk: int) -> HttpResponse:
     keys = request.user.keys.filter(pk=pk)
     messages.success(request, f"Revoked {get_object_or_404(keys)}.")
-    keys.revoke()
+    keys.revoke(request.user)
     return redirect("gateway:connect")

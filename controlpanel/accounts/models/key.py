@@ -1,0 +1,93 @@
+import hashlib
+import secrets
+from typing import Any, Self
+
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db import models, transaction
+from django.utils import timezone
+
+from controlpanel import stamp
+from controlpanel.accounts.models.activity import Activity
+from controlpanel.accounts.models.user import User
+
+
+def digest(secret: str) -> str:
+    """A fast hash is enough for a secret of 256 random bits: it cannot be guessed at any speed."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class ApiKeys(models.QuerySet["ApiKey"]):
+    def unrevoked(self) -> Self:
+        return self.filter(revoked_at=None).exclude(user__is_active=False)
+
+    def usable(self) -> Self:
+        return self.unrevoked().exclude(expires_at__lte=timezone.now())
+
+    def issue(self, user: User | None, name: str, **terms: Any) -> str:
+        """Returns the key itself, which is stored nowhere."""
+        secret = f"ly-{secrets.token_urlsafe(32)}"
+        key = ApiKey(user=user, name=name, hint=secret[:8], digest=digest(secret), **terms)
+        key.full_clean()
+        key.save()
+        return secret
+
+    @transaction.atomic
+    def revoke(self, by: User | None) -> None:
+        for key in self.filter(revoked_at=None).select_related("user"):
+            Activity.objects.record(by, "revoked the key", key, f"It was {key.user}'s." if key.user != by else "")
+        self.filter(revoked_at=None).update(revoked_at=timezone.now())
+        stamp.renew()
+
+
+def _limit(help_text: str) -> "models.PositiveIntegerField[int | None, int | None]":
+    bounds = [MinValueValidator(1), MaxValueValidator(2_000_000_000)]
+    return models.PositiveIntegerField(null=True, blank=True, validators=bounds, help_text=help_text)
+
+
+class ApiKey(models.Model):
+    # Empty only for a key made in the terminal before there was anyone. The first admin inherits it.
+    user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="keys")
+    name = models.CharField(max_length=100)
+    hint = models.CharField("starts with", max_length=8, editable=False)
+    digest = models.CharField(max_length=64, unique=True, editable=False)
+    created_at = models.DateTimeField(auto_now_add=True)
+    revoked_at = models.DateTimeField(null=True, editable=False)
+    expires_at = models.DateTimeField("expires", null=True, blank=True)
+    scope = models.JSONField("models", default=list, blank=True)  # names of profiles and aliases. Empty: all
+    manages = models.BooleanField(
+        "may manage the panel",
+        default=False,
+        help_text="Through the JSON API, with your role. A key for an agent should not.",
+    )
+    requests_per_minute = _limit("")
+    requests_per_day = _limit("A day starts at 00:00 UTC.")
+    tokens_per_day = _limit("Read and generated. Cached ones are free.")
+    concurrency = _limit("Requests at once. More wait their turn.")
+
+    LIMITS = ("requests_per_minute", "requests_per_day", "tokens_per_day", "concurrency")
+
+    objects = ApiKeys.as_manager()
+
+    class Meta:
+        verbose_name = "API key"
+        ordering = ["-created_at"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def has_expired(self) -> bool:
+        return bool(self.expires_at and self.expires_at <= timezone.now())
+
+    @property
+    def terms(self) -> list[str]:
+        """In words."""
+        units = ("requests a minute", "requests a day", "tokens a day", "at once")
+        limits = [
+            f"{most:,} {unit}" for name, unit in zip(self.LIMITS, units, strict=True) if (most := getattr(self, name))
+        ]
+        ending = (
+            f"{'expired' if self.has_expired else 'expires'} {self.expires_at:%F %R} UTC" if self.expires_at else ""
+        )
+        scope = f"only {', '.join(self.scope)}" if self.scope else ""
+        return list(filter(None, ["manages the panel" * self.manages, scope, *limits, ending]))

@@ -1,0 +1,93 @@
+"""What all routes share: who may call one, what comes in, and how a list is paged."""
+
+from typing import Annotated, Any, TypeVar
+
+from django import forms
+from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied
+from django.http import HttpRequest
+from ninja import Schema
+from ninja.pagination import LimitOffsetPagination
+from ninja.security import HttpBearer
+from pydantic import BaseModel, ConfigDict, Field
+
+from controlpanel.accounts.access import demand
+from controlpanel.accounts.models import ApiKey, Role, User, digest
+from servers.models.profile import NAME_PATTERN
+
+Form = TypeVar("Form", bound=forms.BaseForm)
+
+Id = Annotated[int, Field(ge=1, lt=2**63)]
+Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$", max_length=100)]
+NodeName = Annotated[str, Field(pattern=r"^[\w-]+$", max_length=50)]
+
+
+class Key(HttpBearer):
+    """A key that is pasted into an agent must not be able to stop servers, so one has to be made for this."""
+
+    def __init__(self, role: Role) -> None:
+        super().__init__()
+        self.role = role
+
+    def authenticate(self, request: HttpRequest, token: str) -> User | None:
+        key = ApiKey.objects.usable().select_related("user").filter(digest=digest(token.strip())).first()
+        if key is None:
+            return None
+        if key.user is None:
+            raise PermissionDenied("This key is nobody's until the panel has its first admin.")
+        if not key.manages:
+            raise PermissionDenied("This key may only use models. On the Connect page, let it manage the panel.")
+        demand(key.user, self.role)
+        key.user.via = f"the key {key}"
+        request.user = key.user
+        return key.user
+
+
+def needs(role: Role) -> dict[str, Any]:
+    """The options of a route."""
+    return {"auth": Key(role), "openapi_extra": {"x-role": role.value}}
+
+
+VIEWER, OPERATOR, ADMIN = map(needs, Role)
+
+
+class Input(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+
+class Complaint(Schema):
+    field: str | None
+    message: str
+
+
+class Problem(Schema):
+    detail: str
+    errors: list[Complaint] = Field(default_factory=list)
+
+
+class Invalid(Exception):
+    def __init__(self, complaints: list[Complaint]) -> None:
+        self.complaints = complaints
+
+
+def complaints_of(form: forms.BaseForm) -> list[Complaint]:
+    return [
+        Complaint(field=None if field == NON_FIELD_ERRORS else field, message=str(message))
+        for field, messages in form.errors.items()
+        for message in messages
+    ]
+
+
+def valid(form: Form) -> Form:
+    if not form.is_valid():
+        raise Invalid(complaints_of(form))
+    return form
+
+
+class Pages(LimitOffsetPagination):
+    class Input(Schema):
+        limit: int = Field(100, ge=1, le=1000)
+        offset: int = Field(0, ge=0, le=10**9)

@@ -1,0 +1,123 @@
+from typing import Any, Literal
+
+from django.forms import model_to_dict
+from django.shortcuts import get_object_or_404
+from ninja import Router, Schema, Status
+from ninja.pagination import paginate
+from pydantic import Field
+
+from controlpanel.accounts.access import Request
+from controlpanel.api import shapes
+from controlpanel.api.base import ADMIN, VIEWER, Id, Input, NodeName, Pages, valid
+from controlpanel.api.nodes import node_called
+from controlpanel.llama.allowed import is_allowed
+from controlpanel.protocol import Backend
+from servers.forms import AdoptForm, CompileForm, InstallForm, NotesForm
+from servers.forms.jobs import JobForm
+from servers.models import Build
+from servers.models.build import LONG_FIELDS
+
+router = Router(tags=["Builds"])
+
+
+@router.get("/builds", response=list[shapes.Build], **VIEWER)
+@paginate(Pages)
+def list_builds(request: Request, node: NodeName | None = None) -> Any:
+    found = Build.objects.present().select_related("node", "run__node__status").defer(*LONG_FIELDS, "run__result")
+    return found.filter(node__name=node) if node else found
+
+
+@router.get("/builds/{int:build}", response=shapes.Build, **VIEWER)
+def get_build(request: Request, build: Id) -> Build:
+    return get_object_or_404(Build, pk=build)
+
+
+class Flag(Schema):
+    names: list[str]
+    placeholder: str
+    help: str
+    section: str
+    is_allowed: bool = Field(description="For operators")
+
+
+@router.get("/builds/{int:build}/flags", response=list[Flag], **VIEWER)
+def list_flags(request: Request, build: Id) -> Any:
+    flags = get_object_or_404(Build, pk=build).flags
+    return [vars(flag) | {"is_allowed": is_allowed(flag.name, flags)} for flag in flags.distinct]
+
+
+class Adoption(Input):
+    path: str = Field("", description="llama-server, or the folder that it was built in. Empty: the one on PATH")
+    name: str = ""
+
+
+class Installation(Input):
+    backend: Literal["auto", "cuda", "cpu"] = "auto"
+    version: str = Field("", description="A build number. Empty: the newest")
+
+
+class Compilation(Input):
+    url: str = Field("", description="A git URL, or the link to a pull request. Empty: llama.cpp itself")
+    ref: str = Field("", description="A branch, a tag, a commit or a pull request's number")
+    backend: Backend | None = Field(None, description="By default, the one that suits the node")
+    options: str = Field("", description="For CMake")
+    name: str = ""
+    install_tools: bool = False
+
+
+def _get_one(request: Request, form_class: type[JobForm], node: str, given: dict[str, Any]) -> Any:
+    run = valid(form_class(given | {"node": node_called(node).pk})).start(request.user)
+    return Status(202, run.build)
+
+
+@router.post("/nodes/{name}/adopt", response={202: shapes.Build}, **ADMIN)
+def adopt_build(request: Request, name: NodeName, asked: Adoption) -> Any:
+    """Use a llama-server that is already on the node."""
+    return _get_one(request, AdoptForm, name, dict(asked))
+
+
+@router.post("/nodes/{name}/install", response={202: shapes.Build}, **ADMIN)
+def install_build(request: Request, name: NodeName, asked: Installation) -> Any:
+    """From conda-forge."""
+    return _get_one(request, InstallForm, name, dict(asked))
+
+
+@router.post("/nodes/{name}/compile", response={202: shapes.Build}, **ADMIN)
+def compile_build(request: Request, name: NodeName, asked: Compilation) -> Any:
+    backend = asked.backend or node_called(name).likely_backend
+    return _get_one(request, CompileForm, name, dict(asked) | {"backend": backend.value})
+
+
+class BuildChanges(Input):
+    name: str = ""
+    notes: str = ""
+
+
+@router.patch("/builds/{int:build}", response=shapes.Build, **ADMIN)
+def change_build(request: Request, build: Id, changes: BuildChanges) -> Build:
+    """Only the fields that are given."""
+    found = get_object_or_404(Build, pk=build)
+    return valid(NotesForm(model_to_dict(found) | changes.given, instance=found)).apply(request.user)
+
+
+@router.post("/builds/{int:build}/update", response={202: shapes.Build}, **ADMIN)
+def update_build(request: Request, build: Id) -> Any:
+    """Build what its ref names today. The answer is the new build, which stands beside it."""
+    return Status(202, get_object_or_404(Build, pk=build).update(request.user))
+
+
+@router.post("/builds/{int:build}/again", response={202: shapes.Build}, **ADMIN)
+def build_again(request: Request, build: Id, install_tools: bool = False) -> Any:
+    return Status(202, get_object_or_404(Build, pk=build).build_again(request.user, install_tools=install_tools))
+
+
+@router.post("/builds/{int:build}/examine", response={202: shapes.Run}, **ADMIN)
+def examine_build(request: Request, build: Id) -> Any:
+    """Learn its flags and devices afresh."""
+    return Status(202, get_object_or_404(Build, pk=build).examine(request.user))
+
+
+@router.delete("/builds/{int:build}", response={204: None}, **ADMIN)
+def delete_build(request: Request, build: Id, keep_files: bool = False) -> Any:
+    get_object_or_404(Build.objects.present(), pk=build).remove(request.user, keep_files=keep_files)
+    return Status(204, None)

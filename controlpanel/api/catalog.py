@@ -1,0 +1,142 @@
+"""Quants, and where they come from."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+from django.shortcuts import get_object_or_404
+from ninja import Router, Schema, Status
+from ninja.pagination import paginate
+from pydantic import Field
+
+from controlpanel.accounts.access import Request
+from controlpanel.api import shapes
+from controlpanel.api.base import ADMIN, OPERATOR, VIEWER, Id, Input, Pages, valid
+from controlpanel.errors import Refused
+from controlpanel.hub.wanted import read_wanted
+from models_catalog import finding, headers
+from models_catalog.forms import TokenForm
+from models_catalog.models import HubToken, Quant, Repository
+from models_catalog.views import LONGEST_SEARCH
+
+Part = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=100)]
+
+router = Router(tags=["Models"])
+
+
+@router.get("/quants", response=list[shapes.Quant], **VIEWER)
+@paginate(Pages)
+def list_quants(request: Request) -> Any:
+    """Also those that are only listed in a repository that someone has looked up."""
+    return Quant.objects.select_related("model").prefetch_related("files")
+
+
+@router.get("/quants/{int:quant}", response=shapes.Quant, **VIEWER)
+def get_quant(request: Request, quant: Id) -> Quant:
+    """If its header has not been read yet, that begins now."""
+    headers.background.see_to([found := get_object_or_404(Quant, pk=quant)])
+    return found
+
+
+class Tensor(Schema):
+    name: str
+    shape: list[int]
+    type: str = Field(validation_alias="type_name")
+    size: int | None
+
+
+@router.get("/quants/{int:quant}/tensors", response=list[Tensor], **VIEWER)
+@paginate(Pages)
+def list_tensors(request: Request, quant: Id) -> Any:
+    header = get_object_or_404(Quant, pk=quant).header
+    return list(header.tensors) if header else []
+
+
+@router.delete("/quants/{int:quant}", response={204: None}, **ADMIN)
+def forget_quant(request: Request, quant: Id) -> Any:
+    get_object_or_404(Quant, pk=quant).forget(request.user)
+    return Status(204, None)
+
+
+class Hit(Schema):
+    repository: str
+    downloads: int | None
+    likes: int | None
+    changed_at: datetime | None
+    is_gated: bool
+
+
+@router.get("/hub/search", response=list[Hit], **OPERATOR)
+def search_hub(request: Request, q: Annotated[str, Field(min_length=1, max_length=LONGEST_SEARCH)]) -> Any:
+    return finding.hub().search(q)
+
+
+class LookUp(Input):
+    source: str = Field(
+        description="`owner/name`, `owner/name:QUANT` or a link. Other URLs than the Hub's are for admins"
+    )
+
+
+class Found(Schema):
+    quants: list[shapes.Quant]
+    warning: str
+
+
+@router.post("/hub/look-up", response=Found, **OPERATOR)
+def look_up(request: Request, asked: LookUp) -> finding.Found:
+    """Add its quants to the catalog. Nothing is downloaded but their headers."""
+    if (wanted := read_wanted(asked.source)) is None:
+        raise Refused("That is neither a repository nor a URL.")
+    found = finding.look_up(wanted, request.user)
+    headers.background.see_to(found.quants)
+    return found
+
+
+class Listed(Schema):
+    name: str
+    revision: str
+    commit: str
+    is_restricted: bool
+    problems: list[str]
+    listed_at: datetime
+
+
+@router.get("/repositories", response=list[Listed], **VIEWER)
+@paginate(Pages)
+def list_repositories(request: Request) -> Any:
+    return Repository.objects.all()
+
+
+@router.delete("/repositories/{owner}/{name}", response={204: None}, **OPERATOR)
+def forget_repository(request: Request, owner: Part, name: Part) -> Any:
+    found = get_object_or_404(Repository, name__iexact=f"{owner}/{name}")
+    if not found.forget(request.user):
+        raise Refused(f"{found} stays, with the quants that a node holds or a profile names. The others are gone.")
+    return Status(204, None)
+
+
+class TokenState(Schema):
+    saved_by: shapes.Named | None = None
+    saved_at: datetime | None = None
+
+
+class Token(Input):
+    token: str
+
+
+@router.get("/hub/token", response=TokenState, **ADMIN)
+def get_token_state(request: Request) -> Any:
+    """The token itself is never given out."""
+    return HubToken.objects.first() or {}
+
+
+@router.put("/hub/token", response={204: None}, **ADMIN)
+def save_token(request: Request, given: Token) -> Any:
+    HubToken.keep(valid(TokenForm(dict(given))).cleaned_data["token"], request.user)
+    headers.background.forgive()
+    return Status(204, None)
+
+
+@router.delete("/hub/token", response={204: None}, **ADMIN)
+def remove_token(request: Request) -> Any:
+    HubToken.discard(request.user)
+    return Status(204, None)

@@ -1,0 +1,140 @@
+"""Makes and changes profiles, by the editor's own form."""
+
+from dataclasses import replace
+from typing import Any
+
+import pydantic
+from django.forms import model_to_dict
+from django.shortcuts import get_object_or_404
+from ninja import Router, Schema, Status
+from pydantic import Field
+
+from controlpanel.accounts.access import Request
+from controlpanel.api import shapes
+from controlpanel.api.base import OPERATOR, Complaint, Id, Input, Invalid, Name, complaints_of, valid
+from controlpanel.api.profiles import profile_called
+from controlpanel.errors import Refused
+from controlpanel.llama.fitting import Replanning
+from controlpanel.llama.settings import Settings, complaints
+from servers.forms import ProfileForm
+from servers.forms.settings import as_typed
+from servers.importing import Candidate, candidates
+from servers.models import Build, Profile
+
+router = Router(tags=["Profiles"])
+
+
+class ProfileChanges(Input):
+    """Whatever is left out stays as it is, in `settings` too."""
+
+    name: Name = ""
+    build: Id = Field(0, description="It decides the node")
+    quant: Id = 0
+    settings: Settings = Field(default_factory=Settings)
+    mode: Profile.Mode = Profile.Mode.MANUAL
+    idle_minutes: float | None = None
+    aliases: list[str] = Field(default_factory=list)
+    is_default: bool = False
+    system_prompt: str = ""
+    based_on: Id | None = Field(None, description="Refuse, unless this is still the number of its revision")
+
+
+class NewProfile(ProfileChanges):
+    name: Name
+    build: Id
+    quant: Id
+
+
+def _form(request: Request, changes: ProfileChanges, old: Profile | None, *, clone: bool = False) -> ProfileForm:
+    given, was = changes.given, old and old.revision
+    try:
+        settings = (was.settings if was else Settings()).changed(**given.pop("settings", {}))
+    except pydantic.ValidationError as invalid:
+        raise Invalid([Complaint(field=name, message=said) for name, said in complaints(invalid)]) from invalid
+    data = (old.for_a_clone if clone else model_to_dict(old)) if old else {}
+    data |= ({"build": was.build_id, "quant": was.quant_id} if was else {}) | given | as_typed(settings)
+    data["node"] = Build.objects.filter(pk=data.get("build", 0)).values_list("node", flat=True).first()
+    form = ProfileForm.for_editor(request.user)(data, instance=None if clone else old)
+    form.fields["node"].required = form.fields["unchecked"].disabled = False  # to be refused, and not passed over
+    return form
+
+
+def _saved(form: ProfileForm) -> Profile:
+    return profile_called(valid(form).save_and_confirm().name)
+
+
+@router.post("/profiles", response={201: shapes.Profile}, **OPERATOR)
+def create_profile(request: Request, new: NewProfile) -> Any:
+    return Status(201, _saved(_form(request, new, None)))
+
+
+@router.patch("/profiles/{name}", response=shapes.Profile, **OPERATOR)
+def change_profile(request: Request, name: Name, changes: ProfileChanges) -> Profile:
+    """A running server is not affected until it is restarted. Another `build` moves it, perhaps to another node."""
+    return _saved(_form(request, changes, profile_called(name)))
+
+
+@router.post("/profiles/{name}/clone", response={201: shapes.Profile}, **OPERATOR)
+def clone_profile(request: Request, name: Name, changes: ProfileChanges) -> Any:
+    """An operator has to leave out what only an admin may set."""
+    return Status(201, _saved(_form(request, changes, profile_called(name), clone=True)))
+
+
+class Preview(Schema):
+    errors: list[Complaint]
+    findings: list[shapes.Finding]
+    command: str | None
+    memory: shapes.Memory | None
+    refits: list[shapes.Repair] = Field(description="Other placements, and what could be traded for room or speed")
+
+
+@router.post("/previews", response=Preview, **OPERATOR)
+def preview_profile(request: Request, changes: ProfileChanges, onto: Name | None = None) -> Any:
+    """What a new profile, or a change to the one called `onto`, would come to. Nothing is saved."""
+    form = _form(request, changes, profile_called(onto) if onto else None)
+    errors, forecast = complaints_of(form), form.forecast
+    anew = Replanning(form.settings, form.situation)
+    return {
+        "errors": errors,
+        "findings": form.findings,
+        "command": form.command,
+        "memory": forecast and forecast.estimate,
+        "refits": list(filter(None, [anew.repair(), *anew.trades()])) if forecast else [],
+    }
+
+
+class Paste(Input):
+    text: str = Field(description="A command, a script, a unit, a llama-swap config or a presets file")
+    build: Id | None = None
+    onto: Name | None = Field(None, description="What the paste does not name stays as this profile has it")
+    name: Name | None = Field(None, description="For a paste of one server")
+    repair: bool = Field(False, description="Mend each error in the likeliest way")
+    save: bool = Field(True, description="Or else only say what it would come to")
+
+
+class Imported(Schema):
+    name: str
+    settings: Settings
+    findings: list[shapes.Finding]
+    is_saved: bool = False
+    refusal: str = ""
+
+
+@router.post("/imports", response=list[Imported], **OPERATOR)
+def import_profiles(request: Request, paste: Paste) -> Any:
+    """Each server in the paste is saved or refused by itself."""
+    build = get_object_or_404(Build.objects.usable(), pk=paste.build) if paste.build else None
+    onto = profile_called(paste.onto).revision if paste.onto else None
+    found = candidates(paste.text, by=request.user, build=build, onto=onto)
+    if paste.name and len(found) != 1:
+        raise Refused(f"The paste has {len(found)} servers, so they cannot all be called {paste.name}.")
+    named = [replace(each, name=paste.name or each.name) for each in found]
+    return [_import(each.with_first_repairs() if paste.repair else each, save=paste.save) for each in named]
+
+
+def _import(candidate: Candidate, *, save: bool) -> dict[str, Any]:
+    told = {"name": candidate.name, "settings": candidate.settings, "findings": candidate.findings}
+    try:
+        return told | {"is_saved": save and bool(candidate.save())}
+    except Refused as refusal:
+        return told | {"refusal": str(refusal)}

@@ -1,0 +1,86 @@
+from typing import Annotated, Any
+from uuid import UUID
+
+from django.shortcuts import get_object_or_404
+from ninja import Router, Schema, Status
+from ninja.pagination import paginate
+from pydantic import Field
+
+from controlpanel.accounts.access import Request, demand
+from controlpanel.api import shapes
+from controlpanel.api.base import ADMIN, OPERATOR, VIEWER, Name, NodeName, Pages
+from controlpanel.logfile import Excerpt, Matches
+from controlpanel.protocol import Figures, Kind
+from servers.models import LIVE, Run
+from servers.views.runs import LONGEST_SEARCH
+
+Offset = Annotated[int, Field(ge=0, lt=2**56)]
+
+router = Router(tags=["Runs"])
+
+
+@router.get("/runs", response=list[shapes.Run], **VIEWER)
+@paginate(Pages)
+def list_runs(
+    request: Request,
+    node: NodeName | None = None,
+    profile: Name | None = None,
+    kind: Kind | None = None,
+    live: bool | None = None,
+) -> Any:
+    """All work on a node is a Run: a server, a build, a download, a scan. The newest come first."""
+    wanted = {"node__name": node, "profile__name__iexact": profile, "kind": kind}
+    found = Run.objects.for_display().filter(**{lookup: value for lookup, value in wanted.items() if value})
+    return found if live is None else found.live() if live else found.exclude(state__in=LIVE)
+
+
+class RunInFull(shapes.Run):
+    problems: list[str] = Field(description="What a scan had to leave out")
+    predicted: list[Figures] = Field(default_factory=list, validation_alias="prediction.figures")
+    measured: dict[str, int] = Field(description="Bytes in each place")
+
+
+@router.get("/runs/{uuid:run}", response=RunInFull, **VIEWER)
+def get_run(request: Request, run: UUID) -> Run:
+    return get_object_or_404(Run, pk=run)
+
+
+@router.post("/runs/{uuid:run}/stop", response={202: shapes.Run}, **OPERATOR)
+def stop_run(request: Request, run: UUID) -> Any:
+    """A build or a scan can be stopped only by an admin."""
+    demand(request.user, get_object_or_404(Run, pk=run).role_to_stop)
+    Run.objects.filter(pk=run).stop(request.user)
+    return Status(202, get_object_or_404(Run, pk=run))
+
+
+@router.post("/runs/{uuid:run}/give-up", response=shapes.Run, **ADMIN)
+def give_up_run(request: Request, run: UUID) -> Run:
+    """For a node that will never be heard from again. It does nothing while the node is online."""
+    Run.objects.filter(pk=run).give_up(request.user)
+    return get_object_or_404(Run, pk=run)
+
+
+class LogPage(Schema):
+    start: int
+    end: int = Field(description="Give it as `after` to read on")
+    text: str
+    first: int = Field(description="The first offset that is still kept")
+    size: int
+
+
+@router.get("/runs/{uuid:run}/log", response=LogPage, **VIEWER)
+def read_log(request: Request, run: UUID, after: Offset | None = None, before: Offset | None = None) -> Any:
+    """Up to 256 KiB, by byte offsets. With neither, it is the log's end."""
+    return get_object_or_404(Run, pk=run).log.page(after=after, before=before)
+
+
+class Found(Schema):
+    lines: list[Excerpt]
+    resume_at: int | None = Field(description="Null once the whole log has been searched")
+
+
+@router.get("/runs/{uuid:run}/log/search", response=Found, **VIEWER)
+def search_log(
+    request: Request, run: UUID, q: Annotated[str, Field(min_length=1, max_length=LONGEST_SEARCH)], after: Offset = 0
+) -> Matches:
+    return get_object_or_404(Run, pk=run).log.search(q, after)

@@ -1,0 +1,45 @@
+"""The URLconf of all that is under /api/. `controlpanel.middleware.ApiUrls` says why it has one of its own."""
+
+from typing import Any
+
+from django.contrib.auth.decorators import login_not_required
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.urls import include, path
+from django.views.decorators.csrf import csrf_exempt
+from django.views.decorators.http import require_safe
+
+from controlpanel import urls as pages
+from controlpanel.accounts.models import ApiKey, digest
+from controlpanel.api.app import NO_KEY, api, problem
+
+ROOT = "api/v1/"
+
+
+@login_not_required
+@csrf_exempt
+@require_safe
+def schema(request: HttpRequest) -> HttpResponse:
+    """For the page that shows it, or for any good key."""
+    secret = request.headers.get("Authorization", "").strip().partition(" ")[2].strip()
+    if request.user.is_authenticated or ApiKey.objects.usable().filter(digest=digest(secret)).exists():
+        return JsonResponse(api.get_openapi_schema(path_prefix=f"/{ROOT}"))
+    return problem(401, NO_KEY)
+
+
+def handler404(request: HttpRequest, exception: Exception) -> HttpResponse:
+    return problem(404, f"There is no such route. /{ROOT}openapi.json lists them.")
+
+
+def handler500(request: HttpRequest) -> HttpResponse:
+    return problem(500, "The panel failed. Its own output says why.")
+
+
+routes: list[Any] = [route for route in api.urls[0] if getattr(route, "name", "") != "api-root"]
+for route in routes:
+    login_not_required(route.callback)  # each asks for a key instead
+
+urlpatterns = [
+    path(f"{ROOT}openapi.json", schema, name="openapi"),
+    path(ROOT, include((routes, "api"))),
+    *pages.urlpatterns,  # so that their addresses can be worked out
+]

@@ -1,0 +1,70 @@
+"""The shape of a chat, and which of its messages are shown together.
+
+Messages with the same parent and the same place are versions of one another, and one of them is shown. Those in
+different places are all shown: answers side by side, as a comparison, and first questions one below the other, as
+threads that know nothing of each other.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+
+class Cell(NamedTuple):
+    pk: int
+    state: str
+    versions: tuple[int, ...]
+    is_followed: bool  # the rows below follow from this one
+
+
+Row = tuple[Cell, ...]
+
+
+class Tree:
+    def __init__(self, messages: Iterable[tuple[int, int | None, int, str]]) -> None:
+        """Each message's id, parent, place and state, the oldest first."""
+        self.parents: dict[int, int | None] = {}
+        self.states: dict[int, str] = {}
+        self.places: dict[int | None, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for pk, parent, place, state in messages:
+            self.parents[pk], self.states[pk] = parent, state
+            self.places[parent][place].append(pk)
+        self.newest: dict[int | None, int] = {}  # of each message and all that follows from it
+        for pk, parent in reversed(self.parents.items()):
+            self.newest[parent] = max(self.newest.setdefault(pk, pk), self.newest.get(parent, 0))
+
+    def ancestry(self, pk: int | None) -> list[int]:
+        """From a first question down to this message."""
+        line = []
+        while pk is not None and pk in self.parents:
+            line.append(pk)
+            pk = self.parents[pk]
+        return line[::-1]
+
+    def descent(self, pk: int) -> set[int]:
+        found = {pk}
+        for each, parent in self.parents.items():
+            if parent in found:
+                found.add(each)
+        return found
+
+    def rows(self, at: int | None) -> list[Row]:
+        """Through the message `at`, and wherever that leaves a choice, towards the newest."""
+        wanted = set(self.ancestry(at))
+        threads = (self._thread(versions, wanted) for _, versions in sorted(self.places[None].items()))
+        return [row for thread in threads for row in thread]
+
+    def tip(self, at: int | None) -> int | None:
+        """The message that a new question follows."""
+        return next((cell.pk for row in self.rows(at)[-1:] for cell in row if cell.is_followed), None)
+
+    def _thread(self, firsts: list[int], wanted: set[int]) -> Iterator[Row]:
+        def rank(pk: int) -> tuple[bool, int]:
+            return pk in wanted, self.newest[pk]
+
+        places = [firsts]
+        while places:
+            shown = {max(versions, key=rank): tuple(versions) for versions in places}
+            followed = max(shown, key=rank)
+            yield tuple(Cell(pk, self.states[pk], versions, pk == followed) for pk, versions in shown.items())
+            places = [versions for _, versions in sorted(self.places[followed].items())]

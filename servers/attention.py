@@ -1,0 +1,80 @@
+"""What needs someone's attention just now. Each item goes away by itself once its cause has."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.db.models import Exists, OuterRef
+from django.urls import reverse
+from django.utils import timezone
+
+from controlpanel import units
+from controlpanel.protocol import Kind, State
+from servers.gauges import Gauges
+from servers.models import Copy, Profile, Run
+
+FAILURES_MATTER_FOR = timedelta(days=1)
+LEAST_FREE_DISK = 5 * units.GIB
+MOST_OF_A_KIND = 10
+
+
+@dataclass(frozen=True)
+class Item:
+    state: str  # a word, which also gives the colour
+    subject: object
+    url: str
+    sentence: str
+
+
+def items(profiles: Iterable[Profile], machines: Iterable[Gauges]) -> list[Item]:
+    """Nodes first: a silent one explains much else."""
+    return [*_of_nodes(machines), *_of_servers(profiles), *_of_jobs(), *_of_copies()]
+
+
+def _of_nodes(machines: Iterable[Gauges]) -> Iterator[Item]:
+    for machine in machines:
+        node, hardware, url = machine.node, machine.hardware, machine.node.get_absolute_url()
+        if not node.is_online:
+            silence = (
+                "It has fallen silent. Its servers may well be running." if hardware else "It has not reported yet."
+            )
+            yield Item("offline", node, url, silence)
+            continue
+        for problem in filter(None, [node.status.problem, hardware and hardware.gpu_problem]):
+            yield Item("error", node, url, str(problem))
+        for stray in node.strays:
+            yield Item("warning", node, url, f"It runs {stray.name or stray.kind}, of which the panel has no record.")
+        if hardware and (disk := hardware.models_disk or hardware.disk) and disk.free < LEAST_FREE_DISK:
+            storage = reverse("servers:storage", args=[node.name])
+            yield Item("warning", node, storage, f"Its disk has only {units.size(disk.free)} free.")
+
+
+def _of_servers(profiles: Iterable[Profile]) -> Iterator[Item]:
+    for profile in profiles:
+        if (run := profile.run) is None:
+            continue
+        url, is_recent = (
+            profile.get_absolute_url(),
+            run.ended_at and run.ended_at > timezone.now() - FAILURES_MATTER_FOR,
+        )
+        if run.state in (State.FAILED, State.LOST) and is_recent and run.revision_id == profile.current_id:
+            yield Item(run.state, profile, url, run.detail)
+        elif run.shown_state in (State.QUEUED, State.STARTING) and run.attempt > 1:
+            yield Item("warning", profile, url, f"It had to be started again, and is at attempt {run.attempt}.")
+        elif profile.differs_from_run:
+            yield Item("changed", profile, url, f"It has been edited. A restart brings in {profile.revision}.")
+
+
+def _of_jobs() -> Iterator[Item]:
+    """Not those that have been tried again. A download has to be tried with the same quant, and others in any way."""
+    later = Run.objects.filter(node=OuterRef("node"), kind=OuterRef("kind"), created_at__gt=OuterRef("created_at"))
+    failed = Run.objects.jobs().filter(state=State.FAILED, ended_at__gt=timezone.now() - FAILURES_MATTER_FOR)
+    downloads = failed.filter(kind=Kind.DOWNLOAD, pk__in=Copy.objects.values("run"))
+    others = failed.exclude(kind__in=[Kind.DOWNLOAD, Kind.CONFIRM]).filter(~Exists(later))
+    for run in (downloads | others).only("title", "detail")[:MOST_OF_A_KIND]:
+        yield Item("failed", run, run.get_absolute_url(), run.detail)
+
+
+def _of_copies() -> Iterator[Item]:
+    for copy in Copy.objects.exclude(problem="").select_related("quant__model", "node")[:MOST_OF_A_KIND]:
+        yield Item("damaged", copy, copy.quant.get_absolute_url(), copy.problem)

@@ -1,0 +1,51 @@
+/**
+ * The answers that are being written. Each is built up apart from the thread, since its first words can come before
+ * its row does. A frame adds pieces and replaces the tail, so it costs the same however long the answer is.
+ */
+import { patch } from "../patch.js";
+
+export const elementOf = (html) => Object.assign(document.createElement("template"), { innerHTML: html }).content.firstElementChild;
+
+class Text {
+  element = document.createElement("div");
+  tail = this.element.appendChild(document.createElement("div"));
+
+  take({ after, pieces, tail }) {
+    if (after === 0) while (this.tail.previousSibling) this.tail.previousSibling.remove(); // a new connection
+    this.tail.before(...pieces.map(elementOf));
+    patch(this.tail, elementOf(tail));
+  }
+}
+
+export class Streams {
+  byId = new Map();
+
+  take({ id, parts, status, fraction }) {
+    if (!this.byId.has(id)) this.byId.set(id, { texts: {} });
+    const stream = Object.assign(this.byId.get(id), { status, fraction });
+    for (const [name, news] of Object.entries(parts)) (stream.texts[name] ??= new Text()).take(news);
+    this.show(id);
+  }
+
+  /** After the rows have changed. */
+  showAll() {
+    for (const id of this.byId.keys()) {
+      const hasEnded = document.getElementById(`message-${id}`)?.hasAttribute("aria-busy") === false;
+      if (hasEnded) this.byId.delete(id);
+      else this.show(id);
+    }
+  }
+
+  show(id) {
+    const message = document.getElementById(`message-${id}`);
+    if (!message?.hasAttribute("aria-busy")) return;
+    const { texts, status, fraction } = this.byId.get(id);
+    const part = (name) => message.querySelector(`[data-part=${name}]`);
+    for (const [name, { element }] of Object.entries(texts)) {
+      if (element.parentNode !== part(name)) part(name).replaceChildren(element);
+    }
+    if (texts.reasoning) part("reasoning").parentNode.hidden = false;
+    part("status").textContent = status;
+    Object.assign(part("status").nextElementSibling, { hidden: fraction === null, value: fraction ?? 0 });
+  }
+}
