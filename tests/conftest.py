@@ -11,12 +11,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from controlpanel import broker
-from controlpanel.accounts.models import Role, User
+from controlpanel.accounts.models import ApiKey, Role, User
 from controlpanel.launcher import private_redis
 from controlpanel.paths import DataDir
 from tests.support import ggufs, nvml, rows, shapes, source, standin_server, tools, vulkan
 from tests.support.hub import Hub
 from tests.support.panel import KEPT_LOGIN, PASSWORD, Panel, furnish
+from tests.support.script import Script
 from tests.support.waiting import wait_for
 
 settings.register_profile(
@@ -152,6 +153,12 @@ def client_of(people, client):
         return client
 
     return log_in
+
+
+@pytest.fixture
+def api_of(people):
+    """A client of the JSON API, with a key of that role's person."""
+    return functools.cache(lambda role: Script(ApiKey.objects.issue(people[role], "script", manages=True)))
 
 
 @pytest.fixture

@@ -1,32 +1,46 @@
-"""Every route, with every role. A new route fails here until someone has said who may use it."""
+"""Every route, with every role: pages, the Django admin, the JSON API, WebSockets and the models' API.
 
+A new route fails here until someone has said who may use it.
+"""
+
+import re
 import uuid
 
 import pytest
+from django.db import transaction
 from django.urls import URLResolver, get_resolver, reverse
 
-from controlpanel.accounts.models import ApiKey, Role
-from controlpanel.chat.models import Conversation
+from controlpanel import asgi
+from controlpanel.accounts.models import ApiKey, Invitation, Role
+from controlpanel.api.app import api
+from controlpanel.chat import attachments
+from controlpanel.chat.models import Attachment, Conversation, Prompt
+from controlpanel.gateway.dialects import ROUTES
 from controlpanel.protocol import ScanSpec
 from models_catalog.models import Repository
 from servers.models import Copy, Run
 from tests.support import shapes
+from tests.support.script import Script
 
-OPEN = {"accounts:login", "accounts:setup", "health"}
+OPEN = {"accounts:login", "accounts:setup", "accounts:join", "health"}
 PAGES = {
     Role.VIEWER: """
         servers:overview servers:servers servers:server servers:run servers:log_text servers:log_search
         servers:log_download servers:nodes servers:node servers:builds servers:build catalog:quants catalog:quant
         servers:storage catalog:repository catalog:tensors servers:revisions servers:export servers:flags servers:plan
-        accounts:team accounts:password gateway:connect gateway:setup gateway:edit_key gateway:usage gateway:days_csv
-        gateway:calls_csv chat:new chat:conversation""",
+        accounts:team accounts:password accounts:activity gateway:connect gateway:setup gateway:edit_key gateway:usage
+        gateway:days_csv gateway:calls_csv api_docs chat:new chat:conversation chat:everything chat:as_markdown
+        chat:as_json chat:attachment chat:curl chat:settings chat:first_settings chat:prompts chat:new_prompt
+        chat:prompt_from chat:edit_prompt""",
     Role.OPERATOR: "servers:new_profile servers:edit servers:delete servers:clone servers:paste catalog:find",
     Role.ADMIN: """
         servers:adopt servers:install servers:compile servers:edit_build servers:scan accounts:new_person
-        accounts:person catalog:token""",
+        accounts:person accounts:invite catalog:token""",
 }
 ACTIONS = {
-    Role.VIEWER: "accounts:logout gateway:revoke chat:begin chat:ask chat:stop chat:delete",
+    Role.VIEWER: """
+        accounts:logout gateway:revoke chat:begin chat:ask chat:stop chat:delete chat:thread chat:rename chat:share
+        chat:regenerate chat:continue chat:results chat:prune chat:try_out chat:delete_prompt""",
     Role.OPERATOR: """
         servers:start servers:stop servers:restart servers:move servers:fix servers:go_back servers:preview
         servers:download servers:pause_copy servers:verify_copy servers:remove_copy catalog:forget
@@ -34,85 +48,154 @@ ACTIONS = {
     Role.ADMIN: """
         servers:demo servers:stop_run servers:give_up servers:stop_stray servers:forget_build servers:delete_build
         servers:update_build servers:examine_build servers:build_again servers:build_with_tools
-        servers:trust catalog:forget_quant""",
+        servers:trust catalog:forget_quant accounts:reset accounts:withdraw""",
 }
+OPERATIONS = {
+    Role.VIEWER: """
+        get_me list_activity list_nodes get_node list_builds get_build list_flags list_quants get_quant list_tensors
+        list_repositories plan_quant list_copies get_copy list_profiles get_profile export_profile list_revisions
+        list_fixes list_runs get_run read_log search_log""",
+    Role.OPERATOR: """
+        search_hub look_up forget_repository run_quant download_quant pause_copy verify_copy remove_copy create_profile
+        change_profile clone_profile delete_profile preview_profile import_profiles start_profile restart_profile
+        stop_profile confirm_profile restore_revision apply_fix""",
+    Role.ADMIN: """
+        change_node scan_folder start_demo stop_stray adopt_build install_build compile_build change_build update_build
+        build_again examine_build delete_build forget_quant get_token_state save_token remove_token stop_run
+        give_up_run""",  # the Run that they are tried on is a scan
+}
+# These need the web process. tests/system/test_sockets.py and tests/gateway/test_api.py try each.
+SOCKETS = {"ws/notices/", "ws/runs/<uuid:pk>/log/", "ws/chat/<uuid:pk>/"}
+FOR_ANY_KEY = """
+    /v1/chat/completions /v1/completions /v1/embeddings /v1/rerank /v1/responses /v1/messages /v1/messages/count_tokens
+    /completion /infill /tokenize /detokenize"""
 OF_NODES = ("node", "demo", "stop_stray", "storage", "trust")
-NEEDS = {name: role for table in (PAGES, ACTIONS) for role, names in table.items() for name in names.split()}
-ONLY_POST = " ".join(ACTIONS.values()).split()
 
 
-def routes(resolver=None, namespace=""):
-    for entry in (resolver or get_resolver()).url_patterns:
-        if str(entry.pattern).startswith("admin/"):
-            continue
+def needs(*tables):
+    return {name: role for table in tables for role, names in table.items() for name in names.split()}
+
+
+def routes(resolver, namespace="", prefix="/"):
+    for entry in resolver.url_patterns:
         if isinstance(entry, URLResolver):
-            yield from routes(entry, f"{entry.namespace}:")
+            yield from routes(
+                entry, f"{entry.namespace}:" if entry.namespace else namespace, f"{prefix}{entry.pattern}"
+            )
         else:
-            yield f"{namespace}{entry.name}", entry.pattern.converters
+            yield f"{namespace}{entry.name}", f"{prefix}{entry.pattern}", entry.pattern.converters
 
 
-@pytest.fixture
-def url_of(profile, node, people):
-    def url(name, user):
-        job = Run.objects.start_job(node, ScanSpec(folder="/models"), "Scan", None)
-        chat = Conversation.objects.create(owner=user, title="A chat")
-        numbers = {"catalog:quant": profile.revision.quant_id, "accounts:person": user.pk}
+ALL = list(routes(get_resolver("controlpanel.api.urls")))
+OF_THE_ADMIN = [path for _, path, _ in ALL if path.startswith("/admin/")]
+CONVERTERS = {name: converters for name, path, converters in ALL if not path.startswith(("/admin/", "/api/"))}
+PATHS = api.get_openapi_schema(path_prefix="/")["paths"]
+CALLS = {each["operationId"]: (method.upper(), path) for path in PATHS for method, each in PATHS[path].items()}
+
+
+class World:
+    """One of everything, and what is a person's own."""
+
+    def __init__(self, profile, user):
+        self.profile, self.user, quant = profile, user, profile.revision.quant
+        self.job = Run.objects.start_job(profile.node, ScanSpec(folder="/models"), "Scan", None)
+        self.chat = Conversation(owner=user)
+        (self.answer,) = self.chat.ask(user, "Hi", [profile], attachments=[attachments.read("a.txt", b"x")])
+        self.chat.messages.update(state="complete")
         ApiKey.objects.issue(user, "laptop")
-        numbers |= dict.fromkeys(("gateway:revoke", "gateway:edit_key"), user.keys.first().pk)
-        numbers |= {f"servers:{action}_copy": Copy.objects.get().pk for action in ("pause", "verify", "remove")}
-        numbers |= dict.fromkeys(("catalog:tensors", "servers:plan", "servers:run_plan"), profile.revision.quant_id)
-        profile.revision.quant.learn_header(shapes.header("tiny-dense"))
+        Invitation.objects.invite("someone", Role.VIEWER, user)
+        quant.learn_header(shapes.header("tiny-dense"))
         Copy.objects.update(is_own=True)
         Repository.objects.get_or_create(name="owner/tiny", listed_at=profile.revision.created_at)
-        values = {
-            "name": node.name if name.removeprefix("servers:") in OF_NODES else profile.name,
-            "owner": "owner",
-            "number": 1,
-            "pk": numbers.get(name, profile.revision.build_id),
+        self.by_ending = {
+            "person|:reset": user.pk,
+            "withdraw": Invitation.objects.get().pk,
+            "revoke|_key": user.keys.first().pk,
+            "_copy": Copy.objects.get().pk,
+            "quant|tensors|plan|:download": quant.pk,
+            "_prompt": Prompt.objects.create(title="A prompt", text="Hi", author=user).pk,
         }
-        converters = dict(routes())[name]
-        if "pk" in converters and isinstance(converters["pk"].to_python("1" * 32), uuid.UUID):
-            values["pk"] = chat.pk if name.startswith("chat:") else job.pk
-        return reverse(
-            name,
-            kwargs={key: values[key] for key in converters},
-            query={"q": "x"} if "log" in name else {"node": node.pk} if name == "servers:plan" else {},
-        )
 
-    return url
+    def page(self, name):
+        converters, node = CONVERTERS[name], self.profile.node
+        pks = (pk for ending, pk in self.by_ending.items() if re.search(f"(?:{ending})$", name))
+        values = {"owner": "owner", "number": 1, "message": self.answer.pk, "file": Attachment.objects.get().pk}
+        values["name"] = node.name if name.removeprefix("servers:") in OF_NODES else self.profile.name
+        values["pk"] = next(pks, self.profile.revision.build_id)
+        if "pk" in converters and isinstance(converters["pk"].to_python("1" * 32), uuid.UUID):
+            values["pk"] = self.chat.pk if name.startswith("chat:") else self.job.pk
+        query = {"q": "x"} if "log" in name else {"node": node.pk} if name == "servers:plan" else {}
+        return reverse(name, kwargs={key: values[key] for key in converters}, query=query)
+
+    def call(self, name):
+        (method, path), revision = CALLS[name], self.profile.revision
+        ids = {"build_id": revision.build_id, "quant_id": revision.quant_id, "copy_id": Copy.objects.get().pk}
+        query = {"search_log": "?q=x", "plan_quant": "?node=local"}.get(name, "")
+        return method, path.format(
+            **ids, run_id=self.job.pk, node="local", name="tiny", owner="owner", number=1
+        ) + query
+
+
+def status_of(request, *arguments):
+    """Whatever it changes is undone."""
+    with transaction.atomic():
+        response = request(*arguments)
+        transaction.set_rollback(True)
+    return response.status_code
 
 
 def test_every_route_is_known_here():
-    assert {name for name, _ in routes()} == OPEN | NEEDS.keys()
+    assert CONVERTERS.keys() == OPEN | needs(PAGES, ACTIONS).keys()
+    assert CALLS.keys() == needs(OPERATIONS).keys()
+    of_the_api = {re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", path) for _, path, _ in ALL if path.startswith("/api/")}
+    assert of_the_api == {f"/api/v1{path}" for path in (*PATHS, "/openapi.json")}
+    assert {route for route, consumer in asgi.consumers.items() if consumer is not asgi.WebsocketDenier} == SOCKETS
+    assert set(ROUTES) == set(FOR_ANY_KEY.split())
 
 
-@pytest.mark.parametrize("name", NEEDS)
-def test_without_a_login_it_leads_to_the_login_page(client, url_of, people, name):
-    url = url_of(name, people[Role.ADMIN])
-    for response in (client.get(url), client.post(url)):
-        assert (response.status_code, response.url.partition("?")[0]) == (302, "/login/")
+@pytest.mark.parametrize("role", [None, *Role])
+def test_every_url_is_for_its_role_and_those_above(client, client_of, api_of, people, profile, role):
+    user = people[role or Role.ADMIN]
+    world, wrong = World(profile, user), {}
 
+    def expect(what, status, allowed):
+        if status not in allowed:
+            wrong[what] = status
 
-@pytest.mark.parametrize("role", Role)
-@pytest.mark.parametrize("name", NEEDS)
-def test_it_is_for_its_role_and_those_above(client_of, url_of, people, name, role):
-    client, url = client_of(role), url_of(name, people[role])
-    if name in ONLY_POST:
-        assert client.get(url).status_code == 405
-    status = (client.post if name in ONLY_POST else client.get)(url).status_code
-    if not people[role].has_role(NEEDS[name]):
-        assert status == client.post(url).status_code == 403
-    else:
-        assert status in ((200, 204, 302, 400, 404) if name in ONLY_POST else (200,))
+    for name, needed in needs(PAGES, ACTIONS).items():
+        url, is_action = world.page(name), name in needs(ACTIONS)
+        if role is None:
+            leads_to = {
+                response.get("Location", "").partition("?")[0] for response in (client.get(url), client.post(url))
+            }
+            expect(name, *leads_to, ["/login/"])
+            continue
+        client = client_of(role)
+        if user.has_role(needed):
+            expect(f"GET {name}", status_of(client.get, url), [405 if is_action else 200])
+            expect(f"POST {name}", status_of(client.post, url) if is_action else 200, [200, 302, 400, 404, 409])
+        else:
+            expect(f"GET {name}", status_of(client.get, url), [405 if is_action else 403])
+            expect(f"POST {name}", status_of(client.post, url), [403])
 
+    for name, needed in needs(OPERATIONS).items():
+        script, (method, path) = api_of(role) if role else Script("ly-unknown"), world.call(name)
+        allowed = [200, 202, 204, 404, 409, 422] if user.has_role(needed) else [403]
+        expect(name, status_of(script.call, method, path), allowed if role else [401])
 
-@pytest.mark.parametrize("role", [None, Role.VIEWER, Role.OPERATOR])
-def test_the_django_admin_is_for_admins_and_has_no_login_of_its_own(client, client_of, role):
-    if role:
-        client_of(role)
-    for url in ("/admin/", "/admin/servers/profile/add/", "/admin/login/", "/admin/nothing/"):
+    for path in OF_THE_ADMIN if role != Role.ADMIN else ["/admin/"]:
+        url = re.sub(r"<[^>]*>", "1", re.sub(r"\^\(\?P<app_label>.*", "servers/", path).replace("(?P<url>.*)$", "x/"))
         response = client.get(url, follow=True)
-        assert response.status_code == 403 if role else response.resolver_match.view_name == "accounts:login"
+        outcome = response.status_code if role else response.resolver_match.view_name
+        expect(url, outcome, [{None: "accounts:login", Role.ADMIN: 200}.get(role, 403)])
+    assert wrong == {}
+
+
+def test_the_json_api_takes_no_login_and_no_key_that_is_only_for_models(client_of, people):
+    key = ApiKey.objects.issue(people[Role.ADMIN], "agent")
+    assert client_of(Role.ADMIN).get("/api/v1/me").status_code == 401
+    assert "may only use models" in Script(key).get("/me").json()["detail"]
+    assert [Script(each).get("/openapi.json").status_code for each in (key, "other")] == [200, 401]
 
 
 def test_a_form_from_another_site_is_refused(client_of, profile):

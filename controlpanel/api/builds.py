@@ -27,9 +27,9 @@ def list_builds(request: Request, node: NodeName | None = None) -> Any:
     return found.filter(node__name=node) if node else found
 
 
-@router.get("/builds/{int:build}", response=shapes.Build, **VIEWER)
-def get_build(request: Request, build: Id) -> Build:
-    return get_object_or_404(Build, pk=build)
+@router.get("/builds/{int:build_id}", response=shapes.Build, **VIEWER)
+def get_build(request: Request, build_id: Id) -> Build:
+    return get_object_or_404(Build, pk=build_id)
 
 
 class Flag(Schema):
@@ -40,9 +40,9 @@ class Flag(Schema):
     is_allowed: bool = Field(description="For operators")
 
 
-@router.get("/builds/{int:build}/flags", response=list[Flag], **VIEWER)
-def list_flags(request: Request, build: Id) -> Any:
-    flags = get_object_or_404(Build, pk=build).flags
+@router.get("/builds/{int:build_id}/flags", response=list[Flag], **VIEWER)
+def list_flags(request: Request, build_id: Id) -> Any:
+    flags = get_object_or_404(Build, pk=build_id).flags
     return [vars(flag) | {"is_allowed": is_allowed(flag.name, flags)} for flag in flags.distinct]
 
 
@@ -70,22 +70,22 @@ def _get_one(request: Request, form_class: type[JobForm], node: str, given: dict
     return Status(202, run.build)
 
 
-@router.post("/nodes/{name}/adopt", response={202: shapes.Build}, **ADMIN)
-def adopt_build(request: Request, name: NodeName, asked: Adoption) -> Any:
+@router.post("/nodes/{node}/adopt", response={202: shapes.Build}, **ADMIN)
+def adopt_build(request: Request, node: NodeName, asked: Adoption) -> Any:
     """Use a llama-server that is already on the node."""
-    return _get_one(request, AdoptForm, name, dict(asked))
+    return _get_one(request, AdoptForm, node, dict(asked))
 
 
-@router.post("/nodes/{name}/install", response={202: shapes.Build}, **ADMIN)
-def install_build(request: Request, name: NodeName, asked: Installation) -> Any:
+@router.post("/nodes/{node}/install", response={202: shapes.Build}, **ADMIN)
+def install_build(request: Request, node: NodeName, asked: Installation) -> Any:
     """From conda-forge."""
-    return _get_one(request, InstallForm, name, dict(asked))
+    return _get_one(request, InstallForm, node, dict(asked))
 
 
-@router.post("/nodes/{name}/compile", response={202: shapes.Build}, **ADMIN)
-def compile_build(request: Request, name: NodeName, asked: Compilation) -> Any:
-    backend = asked.backend or node_called(name).likely_backend
-    return _get_one(request, CompileForm, name, dict(asked) | {"backend": backend.value})
+@router.post("/nodes/{node}/compile", response={202: shapes.Build}, **ADMIN)
+def compile_build(request: Request, node: NodeName, asked: Compilation) -> Any:
+    backend = asked.backend or node_called(node).likely_backend
+    return _get_one(request, CompileForm, node, dict(asked) | {"backend": backend.value})
 
 
 class BuildChanges(Input):
@@ -93,31 +93,31 @@ class BuildChanges(Input):
     notes: str = ""
 
 
-@router.patch("/builds/{int:build}", response=shapes.Build, **ADMIN)
-def change_build(request: Request, build: Id, changes: BuildChanges) -> Build:
+@router.patch("/builds/{int:build_id}", response=shapes.Build, **ADMIN)
+def change_build(request: Request, build_id: Id, changes: BuildChanges) -> Build:
     """Only the fields that are given."""
-    found = get_object_or_404(Build, pk=build)
+    found = get_object_or_404(Build, pk=build_id)
     return valid(NotesForm(model_to_dict(found) | changes.given, instance=found)).apply(request.user)
 
 
-@router.post("/builds/{int:build}/update", response={202: shapes.Build}, **ADMIN)
-def update_build(request: Request, build: Id) -> Any:
+@router.post("/builds/{int:build_id}/update", response={202: shapes.Build}, **ADMIN)
+def update_build(request: Request, build_id: Id) -> Any:
     """Build what its ref names today. The answer is the new build, which stands beside it."""
-    return Status(202, get_object_or_404(Build, pk=build).update(request.user))
+    return Status(202, get_object_or_404(Build, pk=build_id).update(request.user))
 
 
-@router.post("/builds/{int:build}/again", response={202: shapes.Build}, **ADMIN)
-def build_again(request: Request, build: Id, install_tools: bool = False) -> Any:
-    return Status(202, get_object_or_404(Build, pk=build).build_again(request.user, install_tools=install_tools))
+@router.post("/builds/{int:build_id}/again", response={202: shapes.Build}, **ADMIN)
+def build_again(request: Request, build_id: Id, install_tools: bool = False) -> Any:
+    return Status(202, get_object_or_404(Build, pk=build_id).build_again(request.user, install_tools=install_tools))
 
 
-@router.post("/builds/{int:build}/examine", response={202: shapes.Run}, **ADMIN)
-def examine_build(request: Request, build: Id) -> Any:
+@router.post("/builds/{int:build_id}/examine", response={202: shapes.Run}, **ADMIN)
+def examine_build(request: Request, build_id: Id) -> Any:
     """Learn its flags and devices afresh."""
-    return Status(202, get_object_or_404(Build, pk=build).examine(request.user))
+    return Status(202, get_object_or_404(Build, pk=build_id).examine(request.user))
 
 
-@router.delete("/builds/{int:build}", response={204: None}, **ADMIN)
-def delete_build(request: Request, build: Id, keep_files: bool = False) -> Any:
-    get_object_or_404(Build.objects.present(), pk=build).remove(request.user, keep_files=keep_files)
+@router.delete("/builds/{int:build_id}", response={204: None}, **ADMIN)
+def delete_build(request: Request, build_id: Id, keep_files: bool = False) -> Any:
+    get_object_or_404(Build.objects.present(), pk=build_id).remove(request.user, keep_files=keep_files)
     return Status(204, None)

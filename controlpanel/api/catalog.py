@@ -30,10 +30,10 @@ def list_quants(request: Request) -> Any:
     return Quant.objects.select_related("model").prefetch_related("files")
 
 
-@router.get("/quants/{int:quant}", response=shapes.Quant, **VIEWER)
-def get_quant(request: Request, quant: Id) -> Quant:
+@router.get("/quants/{int:quant_id}", response=shapes.Quant, **VIEWER)
+def get_quant(request: Request, quant_id: Id) -> Quant:
     """If its header has not been read yet, that begins now."""
-    headers.background.see_to([found := get_object_or_404(Quant, pk=quant)])
+    headers.background.see_to([found := get_object_or_404(Quant, pk=quant_id)])
     return found
 
 
@@ -44,16 +44,16 @@ class Tensor(Schema):
     size: int | None
 
 
-@router.get("/quants/{int:quant}/tensors", response=list[Tensor], **VIEWER)
+@router.get("/quants/{int:quant_id}/tensors", response=list[Tensor], **VIEWER)
 @paginate(Pages)
-def list_tensors(request: Request, quant: Id) -> Any:
-    header = get_object_or_404(Quant, pk=quant).header
+def list_tensors(request: Request, quant_id: Id) -> Any:
+    header = get_object_or_404(Quant, pk=quant_id).header
     return list(header.tensors) if header else []
 
 
-@router.delete("/quants/{int:quant}", response={204: None}, **ADMIN)
-def forget_quant(request: Request, quant: Id) -> Any:
-    get_object_or_404(Quant, pk=quant).forget(request.user)
+@router.delete("/quants/{int:quant_id}", response={204: None}, **ADMIN)
+def forget_quant(request: Request, quant_id: Id) -> Any:
+    get_object_or_404(Quant, pk=quant_id).forget(request.user)
     return Status(204, None)
 
 

@@ -45,9 +45,9 @@ class Choice(Schema):
 
 
 class Plan(Schema):
-    memory: shapes.Memory = Field(validation_alias="plan")
+    memory: shapes.Memory
     command: str
-    choices: list[Choice] = Field(validation_alias="replanning.choices")
+    choices: list[Choice] = Field(description="Other plans, each of which trades something away")
 
 
 def _proposal(pk: int, wish: Wish, node: str | None) -> Proposal:
@@ -55,11 +55,11 @@ def _proposal(pk: int, wish: Wish, node: str | None) -> Proposal:
     return valid(WishForm(dict(wish) | {"node": node and node_called(node).pk})).proposal(quant)
 
 
-@router.get("/quants/{int:quant}/plan", response=Plan, **VIEWER)
-def plan_quant(request: Request, quant: Id, asked: Query[Question]) -> Any:
+@router.get("/quants/{int:quant_id}/plan", response=Plan, **VIEWER)
+def plan_quant(request: Request, quant_id: Id, asked: Query[Question]) -> Any:
     """Whether it fits, and with which settings."""
-    proposal = _proposal(quant, asked, asked.node)
-    return {"plan": proposal.plan, "command": proposal.command, "replanning": proposal.replanning}
+    proposal = _proposal(quant_id, asked, asked.node)
+    return {"memory": proposal.plan, "command": proposal.command, "choices": proposal.replanning.choices}
 
 
 class Order(Wish):
@@ -67,10 +67,10 @@ class Order(Wish):
     then: Literal["start", "save"] = Field("start", description="`save` only makes the profile")
 
 
-@router.post("/quants/{int:quant}/run", response=shapes.Profile, **OPERATOR)
-def run_quant(request: Request, quant: Id, order: Order) -> Profile:
+@router.post("/quants/{int:quant_id}/run", response=shapes.Profile, **OPERATOR)
+def run_quant(request: Request, quant_id: Id, order: Order) -> Profile:
     """Plan it, make a profile, and download and start it."""
-    profile = _proposal(quant, order, order.node).save(request.user)
+    profile = _proposal(quant_id, order, order.node).save(request.user)
     if order.then == "start":
         profile.start(request.user)
     return Profile.objects.for_display().get(pk=profile.pk)
@@ -82,10 +82,13 @@ class Download(Input):
     projector: bool = Field(False, description="Take its repository's projector along")
 
 
-@router.post("/quants/{int:quant}/download", response={202: list[shapes.Copy]}, **OPERATOR)
-def download_quant(request: Request, quant: Id, asked: Download) -> Any:
+@router.post("/quants/{int:quant_id}/download", response={202: list[shapes.Copy]}, **OPERATOR)
+def download_quant(request: Request, quant_id: Id, asked: Download) -> Any:
     """Also resumes, and fetches again what is damaged."""
-    found, form = get_object_or_404(Quant, pk=quant), DownloadForm(asked.given | {"node": node_called(asked.node).pk})
+    found, form = (
+        get_object_or_404(Quant, pk=quant_id),
+        DownloadForm(asked.given | {"node": node_called(asked.node).pk}),
+    )
     return Status(202, valid(form).start(found, request.user))
 
 
@@ -96,27 +99,27 @@ def list_copies(request: Request, node: NodeName | None = None, quant: Id | None
     return Copy.objects.filter(**wanted).select_related("node", "run__node__status").defer("run__result").order_by("pk")
 
 
-@router.get("/copies/{int:copy}", response=shapes.Copy, **VIEWER)
-def get_copy(request: Request, copy: Id) -> Copy:
-    return get_object_or_404(Copy, pk=copy)
+@router.get("/copies/{int:copy_id}", response=shapes.Copy, **VIEWER)
+def get_copy(request: Request, copy_id: Id) -> Copy:
+    return get_object_or_404(Copy, pk=copy_id)
 
 
-@router.post("/copies/{int:copy}/pause", response={202: shapes.Copy}, **OPERATOR)
-def pause_copy(request: Request, copy: Id) -> Any:
-    get_object_or_404(Copy, pk=copy).pause(request.user)
-    return Status(202, get_object_or_404(Copy, pk=copy))
+@router.post("/copies/{int:copy_id}/pause", response={202: shapes.Copy}, **OPERATOR)
+def pause_copy(request: Request, copy_id: Id) -> Any:
+    get_object_or_404(Copy, pk=copy_id).pause(request.user)
+    return Status(202, get_object_or_404(Copy, pk=copy_id))
 
 
-@router.post("/copies/{int:copy}/verify", response={202: shapes.Copy}, **OPERATOR)
-def verify_copy(request: Request, copy: Id) -> Any:
-    (found := get_object_or_404(Copy, pk=copy)).verify(request.user)
+@router.post("/copies/{int:copy_id}/verify", response={202: shapes.Copy}, **OPERATOR)
+def verify_copy(request: Request, copy_id: Id) -> Any:
+    (found := get_object_or_404(Copy, pk=copy_id)).verify(request.user)
     return Status(202, found)
 
 
-@router.delete("/copies/{int:copy}", response={204: None}, **OPERATOR)
-def remove_copy(request: Request, copy: Id) -> Any:
+@router.delete("/copies/{int:copy_id}", response={204: None}, **OPERATOR)
+def remove_copy(request: Request, copy_id: Id) -> Any:
     """Cancel its download, or delete its files. One that the panel did not download is only forgotten, by an admin."""
-    found = get_object_or_404(Copy, pk=copy)
+    found = get_object_or_404(Copy, pk=copy_id)
     demand(request.user, found.role_to_remove)
     found.remove(request.user)
     return Status(204, None)

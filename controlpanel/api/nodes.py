@@ -30,9 +30,9 @@ def list_nodes(request: Request) -> Any:
     return Node.objects.select_related("status")
 
 
-@router.get("/nodes/{name}", response=shapes.Node, **VIEWER)
-def get_node(request: Request, name: NodeName) -> Node:
-    return node_called(name)
+@router.get("/nodes/{node}", response=shapes.Node, **VIEWER)
+def get_node(request: Request, node: NodeName) -> Node:
+    return node_called(node)
 
 
 class NodeChanges(Input):
@@ -41,38 +41,38 @@ class NodeChanges(Input):
     is_trusted: bool = False
 
 
-@router.patch("/nodes/{name}", response=shapes.Node, **ADMIN)
-def change_node(request: Request, name: NodeName, changes: NodeChanges) -> Node:
+@router.patch("/nodes/{node}", response=shapes.Node, **ADMIN)
+def change_node(request: Request, node: NodeName, changes: NodeChanges) -> Node:
     """Only the fields that are given."""
-    node = node_called(name)
-    form = valid(modelform_factory(Node, fields=DESCRIBED)(model_to_dict(node) | changes.given, instance=node))
+    found = node_called(node)
+    form = valid(modelform_factory(Node, fields=DESCRIBED)(model_to_dict(found) | changes.given, instance=found))
     if form.changed_data:
-        node.save(update_fields=form.changed_data)
-        Activity.objects.record(request.user, "changed the node", node, f"Its {' and '.join(form.changed_data)}.")
+        found.save(update_fields=form.changed_data)
+        Activity.objects.record(request.user, "changed the node", found, f"Its {' and '.join(form.changed_data)}.")
     if "is_trusted" in changes.given:
-        node.trust(changes.is_trusted, request.user)
-    return node_called(name)
+        found.trust(changes.is_trusted, request.user)
+    return node_called(node)
 
 
 class Scan(Input):
     folder: str
 
 
-@router.post("/nodes/{name}/scan", response={202: shapes.Run}, **ADMIN)
-def scan_folder(request: Request, name: NodeName, scan: Scan) -> Any:
+@router.post("/nodes/{node}/scan", response={202: shapes.Run}, **ADMIN)
+def scan_folder(request: Request, node: NodeName, scan: Scan) -> Any:
     """Put the GGUF models that are already on the node into the catalog."""
-    return Status(202, valid(ScanForm({"node": node_called(name).pk, "folder": scan.folder})).start(request.user))
+    return Status(202, valid(ScanForm({"node": node_called(node).pk, "folder": scan.folder})).start(request.user))
 
 
-@router.post("/nodes/{name}/demo", response={202: shapes.Run}, **ADMIN)
-def start_demo(request: Request, name: NodeName) -> Any:
-    return Status(202, demo.start(node_called(name), request.user))
+@router.post("/nodes/{node}/demo", response={202: shapes.Run}, **ADMIN)
+def start_demo(request: Request, node: NodeName) -> Any:
+    return Status(202, demo.start(node_called(node), request.user))
 
 
-@router.post("/nodes/{name}/strays/{uuid:run}/stop", response={202: shapes.Run}, **ADMIN)
-def stop_stray(request: Request, name: NodeName, run: UUID) -> Any:
-    node = node_called(name)
-    if (stray := node.stray(run)) is None:
+@router.post("/nodes/{node}/strays/{uuid:run_id}/stop", response={202: shapes.Run}, **ADMIN)
+def stop_stray(request: Request, node: NodeName, run_id: UUID) -> Any:
+    found = node_called(node)
+    if (stray := found.stray(run_id)) is None:
         raise Http404("The node does not report that run.")
-    Run.objects.stop_stray(node, stray, request.user)
-    return Status(202, Run.objects.get(pk=run))
+    Run.objects.stop_stray(found, stray, request.user)
+    return Status(202, Run.objects.get(pk=run_id))

@@ -1,16 +1,25 @@
-"""Profiles as they stand, and their servers."""
+"""Profiles. They are made and changed by the editor's own form."""
 
+from dataclasses import replace
 from typing import Any
 
+import pydantic
+from django.forms import model_to_dict
 from django.shortcuts import get_object_or_404
 from ninja import Router, Schema, Status
 from ninja.pagination import paginate
+from pydantic import Field
 
 from controlpanel.accounts.access import Request
 from controlpanel.api import shapes
-from controlpanel.api.base import OPERATOR, VIEWER, Id, Input, Name, Pages
-from servers import fixes
-from servers.models import Profile
+from controlpanel.api.base import OPERATOR, VIEWER, Complaint, Id, Input, Invalid, Name, Pages, complaints_of, valid
+from controlpanel.errors import Refused
+from controlpanel.llama.fitting import Replanning
+from controlpanel.llama.settings import Settings, complaints
+from servers.forms import ProfileForm
+from servers.forms.settings import as_typed
+from servers.importing import Candidate, candidates
+from servers.models import Build, Profile
 
 router = Router(tags=["Profiles"])
 
@@ -48,56 +57,117 @@ def export_profile(request: Request, name: Name) -> Any:
     return {"server": profile.revision.export(profile.name), "cli": profile.revision.cli_command}
 
 
-@router.post("/profiles/{name}/start", response={202: shapes.Run}, **OPERATOR)
-def start_profile(request: Request, name: Name, force: bool = False) -> Any:
-    """Safe to repeat. Ask for the Run until its state is `running`. `force` tries what does not seem to fit."""
-    return Status(202, profile_called(name).start(request.user, force=force))
+class ProfileChanges(Input):
+    """Whatever is left out stays as it is, in `settings` too."""
+
+    name: Name = ""
+    build: Id = Field(0, description="It decides the node")
+    quant: Id = 0
+    settings: Settings = Field(default_factory=Settings)
+    mode: Profile.Mode = Profile.Mode.MANUAL
+    idle_minutes: float | None = None
+    aliases: list[str] = Field(default_factory=list)
+    is_default: bool = False
+    system_prompt: str = ""
+    based_on: Id | None = Field(None, description="Refuse, unless this is still the number of its revision")
 
 
-@router.post("/profiles/{name}/restart", response={202: shapes.Run}, **OPERATOR)
-def restart_profile(request: Request, name: Name, force: bool = False) -> Any:
-    return Status(202, profile_called(name).restart(request.user, force=force))
+class NewProfile(ProfileChanges):
+    name: Name
+    build: Id
+    quant: Id
 
 
-@router.post("/profiles/{name}/stop", response={202: shapes.Profile}, **OPERATOR)
-def stop_profile(request: Request, name: Name, now: bool = False) -> Any:
-    """It first finishes its answers, unless `now`."""
-    profile_called(name).runs.stop(request.user, at_once=now)
-    return Status(202, profile_called(name))
+def _form(request: Request, changes: ProfileChanges, old: Profile | None, *, clone: bool = False) -> ProfileForm:
+    given, was = changes.given, old and old.revision
+    try:
+        settings = (was.settings if was else Settings()).changed(**given.pop("settings", {}))
+    except pydantic.ValidationError as invalid:
+        raise Invalid([Complaint(field=name, message=said) for name, said in complaints(invalid)]) from invalid
+    data = (old.for_a_clone if clone else model_to_dict(old)) if old else {}
+    data |= ({"build": was.build_id, "quant": was.quant_id} if was else {}) | given | as_typed(settings)
+    data["node"] = Build.objects.filter(pk=data.get("build", 0)).values_list("node", flat=True).first()
+    form = ProfileForm.for_editor(request.user)(data, instance=None if clone else old)
+    form.fields["node"].required = form.fields["unchecked"].disabled = False  # to be refused, and not passed over
+    return form
 
 
-@router.post("/profiles/{name}/confirm", response={202: shapes.Run}, **OPERATOR)
-def confirm_profile(request: Request, name: Name) -> Any:
-    """Have the build's llama-fit-params say how much memory it takes."""
-    return Status(202, profile_called(name).revision.demand_confirmation(request.user))
+def _saved(form: ProfileForm) -> Profile:
+    return profile_called(valid(form).save_and_confirm().name)
 
 
-@router.get("/profiles/{name}/revisions", response=list[shapes.Revision], **VIEWER)
-@paginate(Pages)
-def list_revisions(request: Request, name: Name) -> Any:
-    return profile_called(name).revisions.select_related("node", "author")
+@router.post("/profiles", response={201: shapes.Profile}, **OPERATOR)
+def create_profile(request: Request, new: NewProfile) -> Any:
+    return Status(201, _saved(_form(request, new, None)))
 
 
-@router.post("/profiles/{name}/revisions/{int:number}/restore", response=shapes.Profile, **OPERATOR)
-def restore_revision(request: Request, name: Name, number: Id) -> Profile:
-    """By a new revision, so that the history stays whole."""
-    profile = profile_called(name)
-    profile.go_back(get_object_or_404(profile.revisions, number=number), request.user)
-    return profile_called(name)
+@router.patch("/profiles/{name}", response=shapes.Profile, **OPERATOR)
+def change_profile(request: Request, name: Name, changes: ProfileChanges) -> Profile:
+    """A running server is not affected until it is restarted. Another `build` moves it, perhaps to another node."""
+    return _saved(_form(request, changes, profile_called(name)))
 
 
-class Fix(Input):
-    label: str
+@router.post("/profiles/{name}/clone", response={201: shapes.Profile}, **OPERATOR)
+def clone_profile(request: Request, name: Name, changes: ProfileChanges) -> Any:
+    """An operator has to leave out what only an admin may set."""
+    return Status(201, _saved(_form(request, changes, profile_called(name), clone=True)))
 
 
-@router.get("/profiles/{name}/fixes", response=list[Fix], **VIEWER)
-def list_fixes(request: Request, name: Name) -> Any:
-    """What its page offers when it has failed, or does not fit."""
-    offer = fixes.offer(profile_called(name))
-    return [Fix(label=fix.label) for fix in offer.fixes] if offer else []
+class Preview(Schema):
+    errors: list[Complaint]
+    findings: list[shapes.Finding]
+    command: str | None
+    memory: shapes.Memory | None
+    refits: list[shapes.Repair] = Field(description="Other placements, and what could be traded for room or speed")
 
 
-@router.post("/profiles/{name}/fixes", response={202: shapes.Run}, **OPERATOR)
-def apply_fix(request: Request, name: Name, fix: Fix) -> Any:
-    """Change the profile, and start it."""
-    return Status(202, fixes.apply(profile_called(name), fix.label, request.user))
+@router.post("/previews", response=Preview, **OPERATOR)
+def preview_profile(request: Request, changes: ProfileChanges, onto: Name | None = None) -> Any:
+    """What a new profile, or a change to the one called `onto`, would come to. Nothing is saved."""
+    form = _form(request, changes, profile_called(onto) if onto else None)
+    errors, forecast = complaints_of(form), form.forecast
+    anew = Replanning(form.settings, form.situation)
+    return {
+        "errors": errors,
+        "findings": form.findings,
+        "command": form.command,
+        "memory": forecast and forecast.estimate,
+        "refits": list(filter(None, [anew.repair(), *anew.trades()])) if forecast else [],
+    }
+
+
+class Paste(Input):
+    text: str = Field(description="A command, a script, a unit, a llama-swap config or a presets file")
+    build: Id | None = None
+    onto: Name | None = Field(None, description="What the paste does not name stays as this profile has it")
+    name: Name | None = Field(None, description="For a paste of one server")
+    repair: bool = Field(False, description="Mend each error in the likeliest way")
+    save: bool = Field(True, description="Or else only say what it would come to")
+
+
+class Imported(Schema):
+    name: str
+    settings: Settings
+    findings: list[shapes.Finding]
+    is_saved: bool = False
+    refusal: str = ""
+
+
+@router.post("/imports", response=list[Imported], **OPERATOR)
+def import_profiles(request: Request, paste: Paste) -> Any:
+    """Each server in the paste is saved or refused by itself."""
+    build = get_object_or_404(Build.objects.usable(), pk=paste.build) if paste.build else None
+    onto = profile_called(paste.onto).revision if paste.onto else None
+    found = candidates(paste.text, by=request.user, build=build, onto=onto)
+    if paste.name and len(found) != 1:
+        raise Refused(f"The paste has {len(found)} servers, so they cannot all be called {paste.name}.")
+    named = [replace(each, name=paste.name or each.name) for each in found]
+    return [_import(each.with_first_repairs() if paste.repair else each, save=paste.save) for each in named]
+
+
+def _import(candidate: Candidate, *, save: bool) -> dict[str, Any]:
+    told = {"name": candidate.name, "settings": candidate.settings, "findings": candidate.findings}
+    try:
+        return told | {"is_saved": save and bool(candidate.save())}
+    except Refused as refusal:
+        return told | {"refusal": str(refusal)}

@@ -40,24 +40,24 @@ class RunInFull(shapes.Run):
     measured: dict[str, int] = Field(description="Bytes in each place")
 
 
-@router.get("/runs/{uuid:run}", response=RunInFull, **VIEWER)
-def get_run(request: Request, run: UUID) -> Run:
-    return get_object_or_404(Run, pk=run)
+@router.get("/runs/{uuid:run_id}", response=RunInFull, **VIEWER)
+def get_run(request: Request, run_id: UUID) -> Run:
+    return get_object_or_404(Run, pk=run_id)
 
 
-@router.post("/runs/{uuid:run}/stop", response={202: shapes.Run}, **OPERATOR)
-def stop_run(request: Request, run: UUID) -> Any:
+@router.post("/runs/{uuid:run_id}/stop", response={202: shapes.Run}, **OPERATOR)
+def stop_run(request: Request, run_id: UUID) -> Any:
     """A build or a scan can be stopped only by an admin."""
-    demand(request.user, get_object_or_404(Run, pk=run).role_to_stop)
-    Run.objects.filter(pk=run).stop(request.user)
-    return Status(202, get_object_or_404(Run, pk=run))
+    demand(request.user, get_object_or_404(Run, pk=run_id).role_to_stop)
+    Run.objects.filter(pk=run_id).stop(request.user)
+    return Status(202, get_object_or_404(Run, pk=run_id))
 
 
-@router.post("/runs/{uuid:run}/give-up", response=shapes.Run, **ADMIN)
-def give_up_run(request: Request, run: UUID) -> Run:
+@router.post("/runs/{uuid:run_id}/give-up", response=shapes.Run, **ADMIN)
+def give_up_run(request: Request, run_id: UUID) -> Run:
     """For a node that will never be heard from again. It does nothing while the node is online."""
-    Run.objects.filter(pk=run).give_up(request.user)
-    return get_object_or_404(Run, pk=run)
+    Run.objects.filter(pk=run_id).give_up(request.user)
+    return get_object_or_404(Run, pk=run_id)
 
 
 class LogPage(Schema):
@@ -68,10 +68,10 @@ class LogPage(Schema):
     size: int
 
 
-@router.get("/runs/{uuid:run}/log", response=LogPage, **VIEWER)
-def read_log(request: Request, run: UUID, after: Offset | None = None, before: Offset | None = None) -> Any:
+@router.get("/runs/{uuid:run_id}/log", response=LogPage, **VIEWER)
+def read_log(request: Request, run_id: UUID, after: Offset | None = None, before: Offset | None = None) -> Any:
     """Up to 256 KiB, by byte offsets. With neither, it is the log's end."""
-    return get_object_or_404(Run, pk=run).log.page(after=after, before=before)
+    return get_object_or_404(Run, pk=run_id).log.page(after=after, before=before)
 
 
 class Found(Schema):
@@ -79,8 +79,8 @@ class Found(Schema):
     resume_at: int | None = Field(description="Null once the whole log has been searched")
 
 
-@router.get("/runs/{uuid:run}/log/search", response=Found, **VIEWER)
+@router.get("/runs/{uuid:run_id}/log/search", response=Found, **VIEWER)
 def search_log(
-    request: Request, run: UUID, q: Annotated[str, Field(min_length=1, max_length=LONGEST_SEARCH)], after: Offset = 0
+    request: Request, run_id: UUID, q: Annotated[str, Field(min_length=1, max_length=LONGEST_SEARCH)], after: Offset = 0
 ) -> Matches:
-    return get_object_or_404(Run, pk=run).log.search(q, after)
+    return get_object_or_404(Run, pk=run_id).log.search(q, after)

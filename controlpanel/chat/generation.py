@@ -77,7 +77,6 @@ class Generation:
         with self.exchange as exchange:
             answer.run_id = (await exchange.ask(answer.model, body, streams=True, lent=lent)).run
             answer.waited_seconds = exchange.waited
-            await in_background(self._save_origin, answer.run_id)
             if (status := exchange.response.status) != 200:
                 raise Refused(explain(await exchange.start_of_body(64 * KIB), status))
             async for event in read_events(exchange.chunks()):
@@ -89,10 +88,7 @@ class Generation:
                     return Message.State.CUT_OFF
             if reason is None:
                 raise Refused(f"{answer.model} ended its answer early.")
-        if reason != "length":
-            return Message.State.COMPLETE
-        answer.error = _limit_of(answer)
-        return Message.State.CUT_OFF
+        return Message.State.CUT_OFF if reason == "length" else Message.State.COMPLETE
 
     def _take(self, chunk: Chunk) -> str | None:
         answer = self.answer
@@ -162,23 +158,15 @@ class Generation:
     async def _save(self) -> None:
         self.saved_chunks = self.chunks
         values = {name: getattr(self.answer, name) for name in SAVED}
-        await in_background(Message.objects.filter(pk=self.answer.pk).update, **values)
-
-    def _save_origin(self, run_id: UUID) -> None:
-        answer = self.answer
-        if run := Run.objects.filter(pk=run_id).select_related("node", "revision__quant__model").first():
-            answer.note_origin(run)
-            values = {name: getattr(answer, name) for name in ("run_id", "revision_id", *Message.ORIGIN)}
-            Message.objects.filter(pk=answer.pk).update(**values)
+        await in_background(_store, self.answer, values)
 
 
-def _limit_of(answer: Message) -> str:
-    """llama-server does not say which it was."""
-    if (answer.tokens or 0) >= (most := answer.settings.get("max_tokens", float("inf"))):
-        return f"Cut off at this chat's limit of {most:,} tokens an answer."
-    if answer.has_filled_context:
-        return f"Cut off: the context of {answer.context:,} tokens is full."
-    return "Cut off: the profile limits an answer's length, or its slots have filled the context that they share."
+def _store(answer: Message, values: dict[str, Any]) -> None:
+    runs = Run.objects.select_related("node", "revision__quant__model")
+    if answer.run_id and not answer.node and (run := runs.filter(pk=answer.run_id).first()):
+        answer.note_origin(run)
+        values |= {name: getattr(answer, name) for name in ("run_id", "revision_id", *Message.ORIGIN)}
+    Message.objects.filter(pk=answer.pk).update(**values)
 
 
 def begin(answers: Sequence[Message], loan: Loan) -> None:

@@ -7,6 +7,7 @@ SwaggerUIBundle({
   dom_id: "#swagger",
   url: document.getElementById("schema").href,
   defaultModelsExpandDepth: -1,
+  syntaxHighlight: false,
   validatorUrl: null, // or it would send the address to a site of its makers
   plugins: [() => ({ components: { InfoContainer: () => null } })],
 });

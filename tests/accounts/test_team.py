@@ -1,6 +1,10 @@
 import re
 
-from controlpanel.accounts.models import ApiKey, Role, User
+import pytest
+from django.test import Client
+from django.utils import timezone
+
+from controlpanel.accounts.models import Activity, ApiKey, Invitation, Role, User
 from controlpanel.gateway.directory import Directory
 from tests.support.panel import PASSWORD
 
@@ -39,3 +43,56 @@ def test_deactivating_someone_ends_their_login_and_their_keys(client_of, people)
     User.objects.filter(username="viewer").update(is_active=False)
     assert Directory.load().callers == {}
     assert client.get("/").status_code == 302
+
+
+def link_in(response):
+    return re.search(r"/join/\?token=[\w-]+", response.text)[0]
+
+
+def test_an_invitation_gives_its_role_to_one_person_and_is_stored_hashed(client_of, client):
+    link = link_in(client_of(Role.ADMIN).post("/team/invite/", {"note": "for the lab", "role": "operator"}))
+    assert link.partition("=")[2] not in str([*Invitation.objects.values(), *Activity.objects.values()])
+    client.logout()
+    assert "invited you as operator" in client.get(f"{link}%20%0D%0A").text
+    assert "Someone already has that name" in client.post(link, NEW | {"username": "Admin"}).text
+    assert client.post(link, NEW | {"role": "admin"}).url == "/"
+    assert client.get("/").context["user"].role == Role.OPERATOR
+    assert "has been used" in client.post(link, NEW | {"username": "second"}, follow=True).text
+
+
+@pytest.mark.parametrize("ending", ["withdrawn", "expired", "its maker demoted"])
+def test_an_invitation_ends(client_of, people, ending):
+    admin = client_of(Role.ADMIN)
+    link = link_in(admin.post("/team/invite/", {"note": "x", "role": "admin"}))
+    if ending == "withdrawn":
+        admin.post(f"/team/links/{Invitation.objects.get().pk}/withdraw/")
+    elif ending == "expired":
+        Invitation.objects.update(expires_at=timezone.now())
+    else:
+        people[Role.ADMIN].role = Role.VIEWER
+        people[Role.ADMIN].save()
+    assert admin.post(link, NEW).url == "/login/"
+
+
+def test_a_reset_link_replaces_the_last_one_and_ends_other_logins(client_of, people):
+    elsewhere, viewer, new = (
+        Client(),
+        people[Role.VIEWER],
+        dict.fromkeys(("new_password1", "new_password2"), "a new one 7"),
+    )
+    elsewhere.force_login(viewer)
+    old, link = (link_in(client_of(Role.ADMIN).post(f"/team/{viewer.pk}/reset/")) for _ in range(2))
+    assert (Client().post(old, new).url, Client().post(link, new).url) == ("/login/", "/")
+    assert (elsewhere.get("/").status_code, Client().login(username="viewer", password="a new one 7")) == (302, True)
+
+
+@pytest.mark.parametrize("url", ["/team/{}/", "/admin/accounts/user/{}/change/"])
+def test_to_activate_someone_again_brings_back_no_login_key_or_link(client_of, people, url):
+    elsewhere, viewer, admin = Client(), people[Role.VIEWER], client_of(Role.ADMIN)
+    elsewhere.force_login(viewer)
+    ApiKey.objects.issue(viewer, "laptop")
+    admin.post(f"/team/{viewer.pk}/reset/")
+    for change in ({}, {"is_active": "on"}):
+        admin.post(url.format(viewer.pk), change | {"username": "viewer", "role": "viewer"})
+    assert (elsewhere.get("/").status_code, Directory.load().callers, Invitation.objects.count()) == (302, {}, 0)
+    assert Activity.objects.filter(subject="viewer", verb__startswith="changed").count() == 2

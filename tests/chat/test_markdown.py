@@ -31,5 +31,15 @@ def test_code_is_highlighted_and_has_a_copy_button():
 def test_nothing_that_a_model_writes_can_run_or_load(text):
     for tag, attributes in Tags(render(text)).found:
         assert tag not in ("script", "img", "b", "style", "iframe")
-        assert attributes.keys() <= {"class", "href", "rel", "title", "type", "data-copy", "start"}
+        assert attributes.keys() <= {
+            "class",
+            "href",
+            "rel",
+            "title",
+            "type",
+            "data-copy",
+            "start",
+            "target",
+            "tabindex",
+        }
         assert not attributes.get("href", "").startswith("javascript:")

@@ -231,6 +231,23 @@ def test_pi_completes_a_tool_round_trip(api, admin, tmp_path):
     assert "The notes say: Feed the llamas at six." in run_pi(admin, api.key, "handy", tmp_path, "What is to do?")
 
 
+def test_compared_profiles_that_do_not_fit_together_take_turns_and_what_ran_runs_again(panel, admin, api):
+    for name in ("left", "right"):
+        admin.make_profile(name, quant="llama-8b", context=1024, gpu_layers=99, build="stand-in")
+    admin.start("left")
+    question = {"text": "Hi", "profile": [admin.option("/chat/", "profile", name) for name in ("right", "left")]}
+    assert "left will be stopped after" in admin.send_form("/chat/ask/", **question).json()["confirm"]
+    url = admin.send_form("/chat/ask/", **question, confirmed="yes").json()["url"]
+    wait_for(lambda: len(panel.runs("left")) == 2)
+    admin.wait_until("left", "running")
+    assert re.search(r"right .* Grüße, Hi right 3 tokens .* left .* Grüße, Hi left 3 tokens", admin.read(url))
+    assert [run["stop_reason"] for run in (*panel.runs("left"), panel.run("right"))] == [
+        "",
+        "to make room for right",
+        "after admin's comparison",
+    ]
+
+
 def test_a_panel_that_stops_says_so_and_during_down_no_request_starts_anything(idle_panel):
     admin = idle_panel.up().login()
     admin.make_profile("scripted", **SCRIPTED)

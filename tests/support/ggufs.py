@@ -1,10 +1,15 @@
 """Tiny GGUF files with seeded random weights. llama-server loads them in a moment, and answers with noise."""
 
+import base64
+
 import gguf
 import numpy as np
 
 LAYERS, WIDTH, HEADS, VOCABULARY, CONTEXT = 2, 64, 2, 400, 4096
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
+PICTURE = base64.b64decode(  # a PNG of one pixel
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGMI8rgBAAJiAXNuOmiqAAAAAElFTkSuQmCC"
+)
 
 
 def write_model(

@@ -128,7 +128,7 @@ class Migration(migrations.Migration):
                 choices=[
                     ("writing", "Writing"),
                     ("complete", "Complete"),
-                    ("cut off", "Cut off by a limit on its length."),
+                    ("cut off", "Cut Off"),
                     ("stopped", "Stopped."),
                     ("interrupted", "Interrupted by a restart of the panel."),
                     ("failed", "Failed"),

@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 from django.db import models
@@ -36,7 +37,7 @@ class Message(models.Model):
     class State(models.TextChoices):
         WRITING = "writing"
         COMPLETE = "complete"
-        CUT_OFF = "cut off", "Cut off by a limit on its length."
+        CUT_OFF = "cut off"
         STOPPED = "stopped", "Stopped."
         INTERRUPTED = "interrupted", "Interrupted by a restart of the panel."
         FAILED = "failed"
@@ -129,7 +130,16 @@ class Message(models.Model):
         """Why an answer is not whole."""
         if self.state in (self.State.WRITING, self.State.COMPLETE):
             return ""
-        return self.error or self.get_state_display()
+        return self.error or (self._limit if self.state == self.State.CUT_OFF else self.get_state_display())
+
+    @property
+    def _limit(self) -> str:
+        """llama-server does not say which it was."""
+        if (self.tokens or 0) >= (most := self.settings.get("max_tokens", math.inf)):
+            return f"Cut off at this chat's limit of {most:,} tokens an answer."
+        if self.has_filled_context:
+            return f"Cut off: the context of {self.context:,} tokens is full."
+        return "Cut off by the profile's limit on an answer, or because its slots have filled their context."
 
 
 class Attachment(models.Model):

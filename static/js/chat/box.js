@@ -59,7 +59,7 @@ class ChatBox extends HTMLElement {
   async act(path, fields) {
     const reply = await this.send(path, fields);
     this.complain(reply);
-    if (!reply.error && this.hasBegun) await this.thread.sync();
+    if (!reply.error && this.hasBegun) this.thread.sync(); // in case no proxy carries the socket
     return reply;
   }
 

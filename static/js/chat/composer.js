@@ -135,7 +135,12 @@ export class Composer {
     this.choose(names.map((name) => options.find((option) => option.dataset.name === name)?.value).filter(Boolean));
   }
 
-  addModel(value = [...this.lists[0].options].find((option) => !this.profiles.includes(option.value))?.value) {
+  get likeliestRival() {
+    const others = [...this.lists[0].options].filter((option) => !this.profiles.includes(option.value));
+    return (others.find((option) => "ready" in option.dataset) ?? others[0])?.value;
+  }
+
+  addModel(value = this.likeliestRival) {
     const list = Object.assign(document.createElement("select"), { ariaLabel: "Model to compare" });
     list.append(...[...this.lists[0].options].map((option) => Object.assign(option.cloneNode(true), { id: "" })));
     list.value = value;
