@@ -35,7 +35,9 @@ class ProseField(forms.CharField):
     """Several lines. A browser sends each line end as CRLF, which a model would read as other tokens."""
 
     def to_python(self, value: Any) -> str:
-        return (super().to_python(value) or "").replace("\r\n", "\n").removeprefix("\ufeff").strip()
+        text = str(value or "").replace("\r\n", "\n").removeprefix("\ufeff").rstrip()
+        indent = text[: len(text) - len(text.lstrip())].rpartition("\n")[2]
+        return indent * ("\n" in text.lstrip()) + text.lstrip()  # the first line of pasted code keeps its indent
 
 
 class NodePathField(PastedField):

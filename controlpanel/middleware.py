@@ -1,4 +1,4 @@
-from django.http import HttpRequest, HttpResponseBase
+from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from django.utils.deprecation import MiddlewareMixin
 
 POLICY = (
@@ -22,3 +22,9 @@ class ApiUrls(MiddlewareMixin):
     def process_request(self, request: HttpRequest) -> None:
         if request.path_info.startswith("/api/"):
             request.urlconf = "controlpanel.api.urls"
+
+    def process_response(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+        if response.status_code == 405 and request.path_info.startswith("/api/"):
+            said = {"detail": f"This route takes {response['Allow']}.", "errors": []}
+            return JsonResponse(said, status=405, headers={"Allow": response["Allow"]})
+        return response

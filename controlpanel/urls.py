@@ -15,5 +15,6 @@ urlpatterns = [
     path("connect/api/", views.api_docs, name="api_docs"),
     path("healthz", views.health, name="health"),
     path("admin/login/", views.admin_login),
+    path("admin/password_change/", views.admin_password),
     path("admin/", admin.site.urls),
 ]

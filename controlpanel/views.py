@@ -29,3 +29,9 @@ def api_docs(request: Request) -> HttpResponse:
 def admin_login(request: Request) -> HttpResponse:
     """In place of the Django admin's own login page, which would be a second door with no throttle."""
     return redirect("admin:index")
+
+
+@requires(Role.ADMIN)
+def admin_password(request: Request) -> HttpResponse:
+    """In place of the Django admin's own form, which would leave no trace in the activity log."""
+    return redirect("accounts:password")

@@ -77,7 +77,6 @@ def password(request: Request) -> HttpResponse:
     if form.is_valid():
         form.save(commit=False).save(update_fields=["password"])  # or it could undo a deactivation
         auth.update_session_auth_hash(request, request.user)
-        request.user.reset_links.all().delete()
         Activity.objects.record(request.user, "set a new password")
         messages.success(request, "Your password is changed.")
         return redirect("accounts:team")

@@ -34,7 +34,7 @@ class Wish(Input):
 class Question(Wish):
     node: NodeName | None = Field(None, description="Or else a `card`, for a machine to buy or rent")
     empty: bool = Field(False, description="As if no server ran")
-    card: str | None = Field(None, json_schema_extra={"examples": list(COMMON_CARDS)})
+    card: str | None = Field(None, description=f"One of {', '.join(COMMON_CARDS)}")
     cards: int = Field(1, ge=1, le=MOST_CARDS)
     ram: int | None = Field(None, ge=1, le=100_000, description="In GiB")
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import pydantic
+from django.db import transaction
 from django.forms import model_to_dict
 from django.shortcuts import get_object_or_404
 from ninja import Router, Schema, Status
@@ -104,7 +105,9 @@ def create_profile(request: Request, new: NewProfile) -> Any:
 @router.patch("/profiles/{name}", response=shapes.Profile, **OPERATOR)
 def change_profile(request: Request, name: Name, changes: ProfileChanges) -> Profile:
     """A running server is not affected until it is restarted. Another `build` moves it, perhaps to another node."""
-    return _saved(_form(request, changes, profile_called(name)))
+    with transaction.atomic():  # or two changes at once would undo each other
+        get_object_or_404(Profile.objects.select_for_update(), name__iexact=name)
+        return _saved(_form(request, changes, profile_called(name)))
 
 
 @router.post("/profiles/{name}/clone", response={201: shapes.Profile}, **OPERATOR)

@@ -46,10 +46,10 @@ def get_run(request: Request, run_id: UUID) -> Run:
 
 
 @router.post("/runs/{uuid:run_id}/stop", response={202: shapes.Run}, **OPERATOR)
-def stop_run(request: Request, run_id: UUID) -> Any:
-    """A build or a scan can be stopped only by an admin."""
+def stop_run(request: Request, run_id: UUID, now: bool = False) -> Any:
+    """`now` cuts off a server's answers. A build or a scan can be stopped only by an admin."""
     demand(request.user, get_object_or_404(Run, pk=run_id).role_to_stop)
-    Run.objects.filter(pk=run_id).stop(request.user)
+    Run.objects.filter(pk=run_id).stop(request.user, at_once=now)
     return Status(202, get_object_or_404(Run, pk=run_id))
 
 

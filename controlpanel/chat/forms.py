@@ -21,7 +21,15 @@ TOOL = '[{"name": "get_weather", "parameters": {"type": "object", "properties": 
 TOO_LONG = {"max_length": f"A message can be {LONGEST_QUESTION:,} characters at most. Attach a longer text as a file."}
 
 
-class ProfilesField(forms.ModelMultipleChoiceField[Profile]):
+class RowsField(forms.ModelMultipleChoiceField[Any]):
+    def clean(self, value: Any) -> Any:
+        try:
+            return super().clean(value)
+        except OverflowError as error:  # an id that SQLite cannot hold
+            raise forms.ValidationError(self.error_messages["invalid_choice"]) from error
+
+
+class ProfilesField(RowsField):
     """In the order given."""
 
     default_error_messages = dict.fromkeys(["required", "invalid_choice", "invalid_pk_value"], "Choose a model.")
@@ -112,7 +120,13 @@ class SettingsForm(forms.Form):
             raise forms.ValidationError(f"Give a list of tools, nested {DEEPEST_TOOL} deep at most.")
         given = given.get("tools", [given]) if isinstance(given, dict) else given
         tools = [_as_tool(each) for each in (given if isinstance(given, list) else [given])]
-        return json.dumps(tools, indent=2) if tools else ""
+        try:
+            written = json.dumps(tools, indent=2, allow_nan=False)
+        except ValueError as error:
+            raise forms.ValidationError("A number in it is too large.") from error
+        if len(written) > LONGEST_SYSTEM_PROMPT:
+            raise forms.ValidationError(f"Written out, the tools can be {LONGEST_SYSTEM_PROMPT:,} characters at most.")
+        return written if tools else ""
 
     def clean(self) -> None:
         try:
@@ -156,6 +170,7 @@ class ThreadForm(forms.Form):
 
     at = forms.IntegerField(required=False)
     skipped = forms.IntegerField(required=False)
+    until = forms.IntegerField(required=False)
     newest = forms.IntegerField(required=False)
 
     @property
@@ -173,7 +188,7 @@ class PromptForm(forms.ModelForm[Prompt]):
 
 
 class TrialForm(ModelsForm):
-    prompts = forms.ModelMultipleChoiceField(
+    prompts = RowsField(
         Prompt.objects.all(),
         error_messages={"required": "Tick at least one prompt.", "invalid_choice": "One was just deleted. Try again."},
     )

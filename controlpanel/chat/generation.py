@@ -1,6 +1,7 @@
 """Writes answers, in the web process and apart from any request, so that closing a tab loses nothing."""
 
 import asyncio
+import contextlib
 import contextvars
 import json
 import logging
@@ -10,6 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from asgiref.sync import async_to_sync
+from django.db import Error as DatabaseError
 from django.db import transaction
 from django.db.models.signals import post_save
 from django.dispatch import receiver
@@ -18,7 +20,7 @@ from pydantic import ValidationError
 from controlpanel.accounts.models import User
 from controlpanel.chat import audience, wire
 from controlpanel.chat.chunks import LONGEST_ANSWER, Call, Chunk, Delta, Progress, Timings, explain
-from controlpanel.chat.loans import Loan
+from controlpanel.chat.loans import Loan, outstanding
 from controlpanel.chat.models import Message
 from controlpanel.chat.typesetter import Typesetter
 from controlpanel.errors import Refused
@@ -135,7 +137,8 @@ class Generation:
         try:
             while not (await asyncio.wait([self.writing], timeout=SAVE_EVERY))[0]:
                 if self.chunks > self.saved_chunks:
-                    await self._save()
+                    with contextlib.suppress(DatabaseError):  # a later save makes up for it
+                        await self._save()
             answer.state = self.writing.result()
         except asyncio.CancelledError:
             answer.state = Message.State.STOPPED if self.stop_wanted else Message.State.INTERRUPTED
@@ -177,6 +180,8 @@ def begin(answers: Sequence[Message], loan: Loan) -> None:
         Message.objects.filter(pk__in=[answer.pk for answer in answers]).delete()
         raise
     async_to_sync(_begin)(answers, Caller.chatting(loan.borrower), bodies, loan)
+    if not Message.objects.filter(pk=answers[0].pk).exclude(state=Message.State.STOPPED).exists():
+        stop(answers[0].conversation_id)  # someone asked for that before there was anything to stop
 
 
 async def _begin(answers: Sequence[Message], caller: Caller, bodies: Sequence[bytes], loan: Loan) -> None:
@@ -184,20 +189,26 @@ async def _begin(answers: Sequence[Message], caller: Caller, bodies: Sequence[by
     running.setdefault(answers[0].conversation_id, []).extend(made)
     audience.has_changed(answers[0].conversation_id)
     if loan.profiles:
+        outstanding.append(loan)
         _chores.add(chore := _task(_give_back(loan, made)))
         chore.add_done_callback(_chores.discard)
 
 
 async def _give_back(loan: Loan, generations: Sequence[Generation]) -> None:
     await asyncio.wait([each.finishing for each in generations])
-    await in_background(loan.give_back)
+    try:
+        await in_background(loan.give_back)
+    finally:
+        outstanding.remove(loan)
 
 
 def stop(conversation: UUID) -> None:
     """From a view. Returns once what was written so far has been saved."""
     answers = list(Message.objects.filter(conversation=conversation).being_written().values_list("pk", flat=True))
     async_to_sync(_stop)(list(running.get(conversation, ())))
-    Message.objects.filter(pk__in=answers).mark_interrupted()  # any whose end could not be saved
+    Message.objects.filter(pk__in=answers).being_written().update(
+        state=Message.State.STOPPED
+    )  # not begun, or not saved
     audience.has_changed(conversation)
 
 

@@ -16,6 +16,8 @@ from servers.models.room import in_the_way
 
 logger = logging.getLogger(__name__)
 
+outstanding: list["Loan"] = []
+
 
 class NotRunning(Refused):
     def __init__(self, profile: Profile, borrower: User) -> None:
@@ -43,11 +45,8 @@ class Loan:
             return cls(borrower)
         wanted = Run.objects.servers().wanted()
         yielding = list(wanted.filter(profile__mode=Profile.Mode.ON_DEMAND))
-        standing = list(
-            wanted.filter(profile__in=among)
-            .exclude(profile__mode=Profile.Mode.ON_DEMAND)
-            .exclude(profile__mode=Profile.Mode.MANUAL, is_on_demand=True)  # another loan's
-        )
+        standing = list(wanted.filter(profile__in=among).exclude(profile__mode=Profile.Mode.ON_DEMAND))
+        standing = [run for run in standing if not any(other.has_started(run) for other in list(outstanding))]
         displaced: set[Run] = set()
         for profile in asked if standing else ():
             if not (profile.run and profile.run.is_wanted):
@@ -55,6 +54,9 @@ class Loan:
                 displaced.update(in_the_way(near, profile.revision))
         interrupts = tuple(str(run) for run in standing if run in displaced)
         return cls(borrower, frozenset(each.pk for each in among), tuple(run.pk for run in standing), interrupts)
+
+    def has_started(self, run: Run) -> bool:
+        return run.profile_id in self.profiles and run.is_on_demand and run.created_at >= self.since
 
     @property
     def question(self) -> str:
@@ -69,15 +71,17 @@ class Loan:
     @transaction.atomic
     def give_back(self) -> None:
         """What it started is stopped, and what it stopped is started. A person's stop meanwhile stands."""
-        displaced = list(Profile.objects.filter(runs__in=Run.objects.filter(pk__in=self.standing).displaced()))
+        were_up = Run.objects.filter(pk__in=self.standing).displaced().select_related("revision")
+        displaced = {run.profile: run.revision for run in were_up if run.profile}
         started = Run.objects.wanted().filter(profile__in=self.profiles, is_on_demand=True, created_at__gte=self.since)
         manual = Profile.Mode.MANUAL
         surplus = started.exclude(profile__in=displaced) if displaced else started.filter(profile__mode=manual)
         surplus.stop(None, reason=f"after {self.borrower}'s comparison")
         self.borrower.via = "a comparison"
-        for profile in displaced:
+        for profile, revision in displaced.items():
+            if profile.run and profile.run.stop_requested_at and not profile.run.stop_reason:
+                continue
             try:
-                profile.start(self.borrower, force=True)  # it ran before
-                profile.runs.wanted().update(is_on_demand=False)
+                profile.start(self.borrower, force=True, revision=revision)  # it ran before
             except Refused as refusal:
                 logger.warning("%s could not be started again after a comparison. %s", profile, refusal)

@@ -16,6 +16,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
 LONGEST_HIGHLIGHTED = 50_000
+DEEPEST = 60
 
 _FORMATTER = HtmlFormatter(nowrap=True)
 _CLEANER = nh3.Cleaner(
@@ -65,7 +66,9 @@ def _cell(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
 
 
 _MARKDOWN = (
-    MarkdownIt("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"]).disable("image")
+    MarkdownIt("commonmark", {"html": False, "breaks": True, "maxNesting": DEEPEST})
+    .enable(["table", "strikethrough"])
+    .disable(["image", "reference"])  # the second would hide a model's list of sources
 )
 _MARKDOWN.add_render_rule("fence", _fence)
 for _rule in ("th_open", "td_open"):
@@ -76,4 +79,7 @@ parse = _MARKDOWN.parse
 
 def render(text: str) -> SafeString:
     """The parser already escapes raw HTML. The cleaner is a second lock on the same door."""
-    return mark_safe(_CLEANER.clean(_MARKDOWN.render(text)))
+    tokens = parse(text)
+    if any(token.level >= DEEPEST - 2 for token in tokens):  # the parser has dropped all that follows
+        return code(text, "")
+    return mark_safe(_CLEANER.clean(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})))

@@ -1,4 +1,4 @@
-"""What one reader sees of a chat: one branch of it, and of a long one only the end."""
+"""What one reader sees of a chat: one branch of it, and of a long one only a stretch."""
 
 import zlib
 from collections.abc import Collection
@@ -36,9 +36,14 @@ class Shown:
 
 class Thread:
     def __init__(
-        self, conversation: Conversation, at: int | None = None, skipped: int | None = None, newest: int | None = None
+        self,
+        conversation: Conversation,
+        at: int | None = None,
+        skipped: int | None = None,
+        until: int | None = None,
+        newest: int | None = None,
     ) -> None:
-        """`newest` is the newest message that the reader knows of. If there is a newer one, they are taken to that."""
+        """It draws `rows[skipped:until]`. If a message is newer than `newest`, the reader is taken to its branch."""
         self.conversation, self.tree = conversation, conversation.tree()
         self.newest = self.tree.newest.get(None, 0)
         has_news = newest is not None and self.newest > newest
@@ -46,7 +51,9 @@ class Thread:
         self.rows = self.tree.rows(self.at)
         if skipped is None:  # from the row above the one that was asked for
             skipped = next((n - 1 for n, row in enumerate(self.rows) if self.at in _ids([row])), len(self.rows))
+            until = skipped + ROWS_AT_FIRST
         self.skipped = max(0, min(skipped, len(self.rows) - ROWS_AT_FIRST))
+        self.until = until if until is not None and self.skipped < until < len(self.rows) else None
 
     @property
     def is_being_written(self) -> bool:
@@ -59,12 +66,14 @@ class Thread:
     @property
     def facts(self) -> dict[str, object]:
         """For the page's script."""
-        followed = [cell.pk for row in self.rows[-20:] for cell in row if cell.is_followed]
+        followed = [cell.pk for row in self.rows for cell in row if cell.is_followed][-20:]
         counted = self.conversation.messages.filter(pk__in=followed).exclude(prompt_tokens=None).last()
         return {
             "at": self.at,
             "newest": self.newest,
             "skipped": self.skipped,
+            "until": self.until,
+            "rowCount": len(self.rows),
             "tip": followed[-1] if followed else None,
             "used": counted.context_used if counted else 0,
             "isWriting": self.is_being_written,
@@ -72,7 +81,7 @@ class Thread:
 
     def drawn(self, known: Collection[str] = ()) -> list[tuple[str, SafeString | None]]:
         """Each row's key, and its HTML unless the reader has it. A row looks the same as long as its key is."""
-        rows = {_key(row): row for row in self.rows[self.skipped :]}
+        rows = {_key(row): row for row in self.rows[self.skipped : self.until]}
         lacking = {key: row for key, row in rows.items() if key not in known}
         messages = self.conversation.messages.for_display().in_bulk(_ids(lacking.values()))
         template, url = get_template("chat/_row.html"), self.conversation.get_absolute_url()

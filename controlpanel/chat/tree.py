@@ -7,6 +7,7 @@ threads that know nothing of each other.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 
@@ -14,7 +15,7 @@ class Cell(NamedTuple):
     pk: int
     state: str
     versions: tuple[int, ...]
-    is_followed: bool  # the rows below follow from this one
+    is_followed: bool  # it leads up to a new question
 
 
 Row = tuple[Cell, ...]
@@ -51,17 +52,23 @@ class Tree:
     def rows(self, at: int | None) -> list[Row]:
         """Through the message `at`, and wherever that leaves a choice, towards the newest."""
         wanted = set(self.ancestry(at))
-        threads = (self._thread(versions, wanted) for _, versions in sorted(self.places[None].items()))
-        return [row for thread in threads for row in thread]
+        threads = [list(self._thread(versions, wanted)) for _, versions in sorted(self.places[None].items())]
+        current = max(threads, key=lambda thread: self._rank(thread[0][0].pk, wanted), default=None)
+        return [
+            row if thread is current else tuple(cell._replace(is_followed=False) for cell in row)
+            for thread in threads
+            for row in thread
+        ]
 
     def tip(self, at: int | None) -> int | None:
         """The message that a new question follows."""
-        return next((cell.pk for row in self.rows(at)[-1:] for cell in row if cell.is_followed), None)
+        return next((cell.pk for row in reversed(self.rows(at)) for cell in row if cell.is_followed), None)
+
+    def _rank(self, pk: int, wanted: set[int]) -> tuple[bool, int]:
+        return pk in wanted, self.newest[pk]
 
     def _thread(self, firsts: list[int], wanted: set[int]) -> Iterator[Row]:
-        def rank(pk: int) -> tuple[bool, int]:
-            return pk in wanted, self.newest[pk]
-
+        rank = partial(self._rank, wanted=wanted)
         places = [firsts]
         while places:
             shown = {max(versions, key=rank): tuple(versions) for versions in places}

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -38,39 +38,44 @@ def fenced(text: str, language: str = "") -> str:
 
 
 def _history(answer: Message) -> list[Json]:
-    """Templates demand that roles alternate. So where an answer has nothing to say, its question is left out too."""
+    """Templates demand that roles alternate. So a question that got no answer is joined to the next one."""
     line = answer.conversation.tree().ancestry(answer.parent_id)
     by_id = answer.conversation.messages.defer("settings").prefetch_related("attachments").in_bulk(line)
+    messages = [by_id[pk] for pk in line]
     turns: list[Json] = []
-    for message, following in zip_longest(map(by_id.__getitem__, line), map(by_id.__getitem__, line[1:])):
-        for turn in _turns(message, has_results=bool(following and following.role == Message.Role.TOOL)):
-            while turn["role"] == "user" and turns and (turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]):
-                turns.pop()
-            turns.append(turn)
-    return turns
+    unanswered: list[Message] = []
+    for message, following in zip_longest(messages, messages[1:]):
+        has_results = bool(following and following.role == Message.Role.TOOL)
+        if message.role == Message.Role.USER:
+            unanswered.append(message)
+        elif message.role == Message.Role.TOOL:
+            turns += [{"role": "tool", "tool_call_id": c["id"], "content": c["result"]} for c in message.tool_calls]
+        elif message.content or has_results or not unanswered:
+            turns += [*_asking(unanswered), _answering(message, has_results=has_results)]
+            unanswered = []
+    return turns + _asking(unanswered)
 
 
-def _turns(message: Message, *, has_results: bool) -> Iterator[Json]:
-    if message.role == Message.Role.USER:
-        yield {"role": "user", "content": _with_attachments(message)}
-    elif message.role == Message.Role.TOOL:
-        for call in message.tool_calls:
-            yield {"role": "tool", "tool_call_id": call["id"], "content": call["result"]}
-    elif message.content or has_results:
-        calls = [
-            {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
-            for call in message.tool_calls * has_results
-        ]
-        more = {"reasoning_content": message.reasoning, "tool_calls": calls}  # the template keeps what it wants
-        yield {"role": "assistant", "content": message.content} | {key: value for key, value in more.items() if value}
+def _answering(answer: Message, *, has_results: bool) -> Json:
+    calls = [
+        {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+        for call in answer.tool_calls * has_results
+    ]
+    more = {"reasoning_content": answer.reasoning, "tool_calls": calls}  # the template keeps what it wants
+    return {"role": "assistant", "content": answer.content} | {key: value for key, value in more.items() if value}
 
 
-def _with_attachments(question: Message) -> str | list[Json]:
-    files = list(question.attachments.all())
-    texts = [f"File: {file.name}\n{fenced(file.text)}" for file in files if not file.is_image]
-    text = "\n\n".join(filter(None, [*texts, question.content]))
-    images = [{"type": "image_url", "image_url": {"url": data_url(file)}} for file in files if file.is_image]
-    return [*images, {"type": "text", "text": text}] if images else text
+def _asking(questions: Sequence[Message]) -> list[Json]:
+    """One turn, or none."""
+    texts, images = [], []
+    for question in questions:
+        files = list(question.attachments.all())
+        texts += [*(f"File: {file.name}\n{fenced(file.text)}" for file in files if not file.is_image), question.content]
+        images += [{"type": "image_url", "image_url": {"url": data_url(file)}} for file in files if file.is_image]
+    text = "\n\n".join(filter(None, texts))
+    return [{"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}] * bool(
+        questions
+    )
 
 
 def data_url(file: Attachment) -> str:

@@ -4,9 +4,10 @@ Importing that package loads numpy, which costs each process 0.2 s and 30 MB. It
 nothing, so only that one is loaded.
 """
 
-import runpy
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 
@@ -20,7 +21,10 @@ def _table() -> dict[int, TensorType]:
     package = find_spec("gguf")
     if not (package and package.origin):
         raise ModuleNotFoundError("gguf")
-    sizes = runpy.run_path(str(Path(package.origin).with_name("constants.py")))["GGML_QUANT_SIZES"]
+    loader = SourceFileLoader(__name__, str(Path(package.origin).with_name("constants.py")))
+    constants = ModuleType(__name__)
+    loader.exec_module(constants)  # unlike runpy, this uses the cached bytecode
+    sizes = constants.GGML_QUANT_SIZES
     return {int(kind): TensorType(kind.name, *size) for kind, size in sizes.items()}
 
 

@@ -15,6 +15,12 @@ from servers.proposals import Proposal, Target, Wish
 USUAL_RAM = 128  # GiB
 
 
+class CardField(forms.ChoiceField):
+    def to_python(self, value: Any) -> Any:
+        card = common_card(value or "")
+        return card.title if card else super().to_python(value)
+
+
 class WishForm(forms.Form):
     """A field with a mistake counts as empty, and the page says so."""
 
@@ -25,7 +31,7 @@ class WishForm(forms.Form):
     empty = forms.BooleanField(label="As if no server ran", required=False)
     node = forms.ModelChoiceField(Node.objects.select_related("status"), required=False)
     build = forms.ModelChoiceField(Build.objects.none(), required=False)
-    card = forms.ChoiceField(
+    card = CardField(
         label="A machine to buy or rent",
         choices=[("", "None"), *((name, f"{name}, {gib} GiB") for name, (gib, _) in COMMON_CARDS.items())],
         required=False,

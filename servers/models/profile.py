@@ -318,10 +318,15 @@ class Profile(models.Model):
         self.change(build=to.build, quant=to.quant, settings=to.settings, by=by)
 
     @transaction.atomic
-    def start(self, by: User | None, *, force: bool = False, on_demand: bool = False) -> Run:
+    def start(
+        self, by: User | None, *, force: bool = False, on_demand: bool = False, revision: Revision | None = None
+    ) -> Run:
         """The Run that is wanted: the one there already is, or a new one. `force` tries what does not seem to fit."""
-        revision = self._locked().revision
+        current = self._locked().revision
+        revision = revision or current
         if existing := self.runs.wanted().first():
+            if existing.is_on_demand and not on_demand:  # from now on it is that person's to stop
+                self.runs.wanted().update(is_on_demand=False, started_by=by)
             return existing
         jobs = list(revision.jobs_to_wait_for(by, force=force))
         stopping = revision.node.runs.servers().live().exclude(stop_requested_at=None).exclude(profile=self)

@@ -3,8 +3,13 @@ const follow = () => document.documentElement.classList.toggle("dark-mode", dark
 dark.addEventListener("change", follow);
 follow();
 
+// It leaves its copy buttons without a name.
+const root = document.getElementById("swagger");
+const name = () => root.querySelectorAll(".copy-to-clipboard > button").forEach((button) => (button.ariaLabel = "Copy"));
+new MutationObserver(name).observe(root, { childList: true, subtree: true });
+
 SwaggerUIBundle({
-  dom_id: "#swagger",
+  domNode: root,
   url: document.getElementById("schema").href,
   defaultModelsExpandDepth: -1,
   syntaxHighlight: false,

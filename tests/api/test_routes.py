@@ -68,12 +68,12 @@ def test_an_operator_gains_no_host_access_by_editing_cloning_pasting_onto_or_mov
     assert Profile.objects.get(name="new").revision.settings == Settings(context=512, **RESTRICTED)
 
 
-def test_a_preview_and_a_paste_tell_what_the_editor_would(operator, basics, profile):
+def test_a_preview_and_a_paste_tell_what_the_editor_would(admin, basics, profile):
     profile.revision.quant.learn_header(shapes.header("tiny-dense"))
-    preview = operator.post("/previews?onto=tiny", {"settings": {"context": 512, "extra": ["--metrcs"]}}).json()
+    preview = admin.post("/previews?onto=tiny", {"settings": {"context": 512, "extra": ["--metrcs"]}}).json()
     assert preview["findings"][0]["repairs"][0]["changes"] == {"extra": ["--metrics"]}
     assert (preview["memory"]["fits"], "--ctx-size 512" in preview["command"]) == (True, True)
-    (pasted,) = operator.post("/imports", {"text": "llama-server -c 2k --metrcs", "name": "p", "repair": True}).json()
+    (pasted,) = admin.post("/imports", {"text": "llama-server -c 2k --metrcs", "name": "p", "repair": True}).json()
     assert (pasted["is_saved"], Profile.objects.get(name="p").revision.settings.context) == (True, 2048)
     assert Profile.objects.get(name="tiny").revision.number == 1
 
@@ -126,7 +126,7 @@ def test_a_log_is_read_by_offsets(api_of, profile):
     [
         (b'\xef\xbb\xbf{"mode": "pinned"}\r\n', 200, "pinned"),
         (b"{'mode': 1}", 400, "not JSON"),
-        (b'{"name": "\\ud800"}', 400, "surrogate"),
+        (b'{"name": "\\ud800"}', 400, "not JSON"),
         (b"[" * 100_000, 400, "not JSON"),
         (b" " * 3_000_000, 413, "too large"),
         ({"setings": {}}, 422, "setings: Extra inputs"),

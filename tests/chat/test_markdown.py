@@ -43,3 +43,8 @@ def test_nothing_that_a_model_writes_can_run_or_load(text):
             "tabindex",
         }
         assert not attributes.get("href", "").startswith("javascript:")
+
+
+def test_no_text_is_lost_to_deep_lists_or_to_a_list_of_sources():
+    for text in ("- " * 12 + "a\n\nthe end", "- " * 200 + "a\n\nthe end", "> " * 200 + "the end", "[1]: x 'the end'"):
+        assert "the end" in render(text)

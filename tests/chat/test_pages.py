@@ -71,7 +71,8 @@ def test_a_long_chat_opens_at_its_end_or_at_what_a_search_found(client_of, say, 
     found = client.get("/chat/all/", {"q": "äRGER\u00a0100%"}).text
     assert f'?at={answers[3].pk}">question 0</a><small><mark>Ärger</mark> 100%' in found
     assert "No chat has all" in client.get("/chat/all/", {"q": "fine 1_0"}).text
-    assert "Ärger" in client.get(url, {"at": answers[3].pk}).text
+    at_the_hit = client.get(url, {"at": answers[3].pk}).text
+    assert ("Ärger" in at_the_hit, at_the_hit.count("data-key")) == (True, ROWS_AT_FIRST)
 
 
 def test_a_reader_gets_only_the_rows_that_they_lack_and_follows_the_newest_message(client_of, say, chat):

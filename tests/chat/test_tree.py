@@ -25,7 +25,8 @@ def test_answers_in_different_places_stand_side_by_side_and_one_is_followed():
 
 
 def test_first_questions_in_different_places_are_threads_one_below_the_other():
-    assert shown(tree((None, 0), (1, 0), (None, 1), (3, 0), (1, 0))) == [[1], [5], [3], [4]]
+    threads = tree((None, 0), (1, 0), (None, 1), (3, 0), (1, 0))
+    assert (shown(threads), threads.tip(None), threads.tip(3)) == ([[1], [5], [3], [4]], 5, 4)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 2)), min_size=1, max_size=30))

@@ -21,7 +21,7 @@ def turns(answer):
 
 def test_roles_alternate_also_past_an_answer_that_failed(say):
     say("one", "1"), say("two", state="failed")
-    assert turns(say("three")) == [("user", "one"), ("assistant", "1"), ("user", "three")]
+    assert turns(say("three")) == [("user", "one"), ("assistant", "1"), ("user", "two\n\nthree")]
 
 
 def test_an_edit_branches_and_leaves_out_what_followed_the_old_version(say):

@@ -86,7 +86,7 @@ def test_text_from_a_node_stays_text(client):
         response = client.get(url)
         assert "&lt;script&gt;" in response.text
         assert SCRIPT not in response.text
-        assert "default-src 'self'" in response["Content-Security-Policy"]
+        assert "script-src 'self';" in response["Content-Security-Policy"]
 
 
 @pytest.mark.parametrize(

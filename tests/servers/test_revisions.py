@@ -62,10 +62,12 @@ def test_a_running_server_shows_how_it_differs_until_the_profile_is_the_same_aga
     assert "Restart it" not in client.get("/servers/tiny/").text
 
 
-def test_a_clone_is_a_new_profile_with_the_same_settings(client, profile):
+def test_a_clone_has_the_same_settings_and_needs_an_admin_if_they_do(client, client_of, profile):
     profile.change(settings=Settings(slots=2, projector="/p.gguf", env={"LD_X": "a b"}), by=None)
     form = client.get("/servers/tiny/clone/").context["form"]
-    client.post("/servers/tiny/clone/", {field.name: field.value() for field in form if field.value()})
+    fields = {field.name: field.value() for field in form if field.value()}
+    assert "LD_X" in str(client.post("/servers/tiny/clone/", fields).context["form"].errors)
+    client_of(Role.ADMIN).post("/servers/tiny/clone/", fields)
     assert Profile.objects.get(name="tiny-copy").revision.content == current().content
 
 

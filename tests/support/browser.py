@@ -9,18 +9,19 @@ from tests.support.panel import PASSWORD
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 DESK, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
-SERIOUS = """async () => {
-  const { violations } = await axe.run({ resultTypes: ["violations"], preload: false });
+SERIOUS = """async (runOnly) => {
+  const { violations } = await axe.run({ resultTypes: ["violations"], preload: false, ...(runOnly && { runOnly }) });
   const serious = violations.filter(({ impact }) => impact === "serious" || impact === "critical");
   return serious.map(({ id, nodes }) => [id, ...nodes.slice(0, 3).map((node) => [node.target, node.failureSummary])]);
 }"""
+BY_COLOUR_OR_WIDTH = ["color-contrast", "link-in-text-block", "scrollable-region-focusable", "button-name", "link-name"]
 
 
 @contextlib.contextmanager
 def chromium():
     path = tools.need("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+        yield playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
 
 
 def log_in(page, username="admin"):
@@ -37,18 +38,18 @@ def look(page, name):
     _examine(page, name)
     page.emulate_media(color_scheme="light" if is_dark else "dark")
     page.set_viewport_size(DESK if size["width"] < 500 else PHONE)
-    _examine(page, f"{name}-otherwise")
+    _examine(page, f"{name}-otherwise", BY_COLOUR_OR_WIDTH)
     page.emulate_media(color_scheme="dark" if is_dark else "light")
     page.set_viewport_size(size)
 
 
-def _examine(page, name):
+def _examine(page, name, rules=None):
     if folder := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=Path(folder) / f"{name}.png", full_page=True)
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), f"{name} scrolls sideways"
     if not page.evaluate("'axe' in window"):
-        page.evaluate(tools.need("axe").read_text())
-    findings = page.evaluate(SERIOUS)
+        page.context.new_cdp_session(page).send("Runtime.evaluate", {"expression": tools.need("axe").read_text()})
+    findings = page.evaluate(SERIOUS, rules)
     assert not findings, f"{name}: {findings}"
 
 

@@ -23,6 +23,7 @@ HELP = """\
 -c,    --ctx-size N                     context
 -np,   --parallel N                     slots
 -ngl,  --n-gpu-layers N                 layers on GPUs (default: all)
+--temp N                                temperature
 --host HOST                             address
 --port PORT                             port
 --api-key KEY                           key

@@ -42,7 +42,7 @@ def find(name):
     if name in FROM_NPM:
         return next(TOOLS.glob(f"{name}/node_modules/{FROM_NPM[name][1]}"), None)
     if name == "chromium":
-        on_path = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
+        on_path = map(shutil.which, ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"])
         return next(filter(None, on_path), None) or next(TOOLS.glob("playwright/chromium-*/*/chrome"), None)
     _, program, path_will_do = FROM_CONDA[name]
     own = Path(os.path.normpath(TOOLS / name / "bin" / program))
@@ -68,7 +68,9 @@ def _succeeds(*argv, **env):
 def _install_chromium():
     root = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     if _succeeds(*root, "apt-get", "update", "-qq"):
-        _succeeds(*root, "apt-get", "install", "-qqy", "chromium", DEBIAN_FRONTEND="noninteractive")
+        for package in ("chromium-headless-shell", "chromium"):  # the first needs half the CPU, but few systems have it
+            if _succeeds(*root, "apt-get", "install", "-qqy", package, DEBIAN_FRONTEND="noninteractive"):
+                break
     if not find("chromium"):
         _succeeds(
             sys.executable,

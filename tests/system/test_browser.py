@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import ggufs, nvml, tools
-from tests.support.browser import follow, look, press
+from tests.support.browser import PHONE, follow, look, press
 from tests.support.panel import PASSWORD, Panel
 from tests.support.waiting import wait_for
 
@@ -43,27 +43,31 @@ def test_from_an_empty_panel_to_a_chat_with_a_real_model(visit, tmp_path):
         assert "--alias demo --ctx-size 8192" in page.evaluate("navigator.clipboard.readText()")
 
         page.click("#chat")
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
         fill(page, text="What is the capital of France? Answer in one sentence.")
-        expect(page.locator("#send")).to_be_enabled()
         page.keyboard.press("Enter")
-        expect(page.locator(".assistant")).to_contain_text(re.compile(r"Paris.*demo.*tokens.*tok/s.*Copy answer", re.S))
-        press(page, "Copy link")
-        link = page.evaluate("navigator.clipboard.readText()")
+        expect(page.locator(".assistant")).to_contain_text(re.compile(r"Paris.*demo.*tokens.*tok/s", re.S))
+        press(page, "Share")
+        link = page.url
 
         follow(page, "Team")
-        follow(page, "Add a person")
-        fill(page, username="viewer", password1=PASSWORD, password2=PASSWORD)
-        press(page, "Save")
-        phone = visit(panel.url, "viewer", viewport={"width": 390, "height": 800}, color_scheme="dark")
+        follow(page, "Invite someone")
+        fill(page, note="a colleague")
+        press(page, "Make link")
+        look(page, "invitation")
+        phone = visit(panel.url, viewport=PHONE, color_scheme="dark")
+        phone.goto(page.inner_text("#link code"))
+        fill(phone, username="viewer", password1=PASSWORD, password2=PASSWORD)
+        look(phone, "join")
+        press(phone, "Join")
         phone.goto(link)
         page.goto(link)
         fill(phone, text="Write a long story about a llama.")
         press(phone, "Send")
-        expect(page.locator(".assistant[aria-busy] .prose")).to_contain_text(re.compile(r"(\w+\W+){8}"))
+        expect(page.locator("[aria-busy] [data-part=content]")).to_contain_text(re.compile(r"(\w+\W+){8}"))
         press(page, "Stop")
         expect(phone.locator(".assistant").last).to_contain_text("Stopped.")
-        look(page, "chat")
-        look(phone, "phone-chat")
+        expect(page.locator(".author")).to_have_text(["admin", "viewer"])
 
         follow(page, "Connect")
         fill(page, name="laptop")
@@ -71,9 +75,9 @@ def test_from_an_empty_panel_to_a_chat_with_a_real_model(visit, tmp_path):
         headers = {"Authorization": f"Bearer {page.locator('#new-key code').text_content()}"}
         assert httpx.get(f"{panel.url}/v1/models", headers=headers).json()["data"][0]["id"] == "demo"
 
-        for place in ("", "servers/demo/", "models/", "nodes/local/", "builds/", "connect/", "team/"):
-            phone.goto(f"/{place}")
-            look(phone, f"phone-{place.partition('/')[0] or 'overview'}")
+        follow(page, "Overview")
+        expect(page.locator("#running")).to_contain_text(re.compile("demo.*In the last hour.*viewer.*tok/s", re.S))
+        look(page, "overview")
         page.goto("/servers/demo/")
         expect(page.locator("#facts")).to_contain_text("tok/s")
         look(page, "server")
@@ -147,7 +151,7 @@ def test_the_log_pauses_searches_downloads_and_heals(visit, panel, tmp_path):
     admin = panel.login()
     admin.make_profile("chatty", build="stand-in", extra=f"--count 300 --count-after {tmp_path}/go")
     admin.start("chatty")
-    page = visit(panel.url, "admin")
+    page = visit(panel.url, panel.login())
     page.goto("/servers/chatty/")
     log = page.locator("run-log")
     expect(page.locator("[data-part=status]")).to_have_text("Live")
@@ -199,7 +203,7 @@ def test_the_log_keeps_following_a_flood_in_a_bounded_window(visit, panel, tmp_p
     admin = panel.login()
     admin.make_profile("flood", build="stand-in", extra=f"--count 10000 --count-to 40000 --count-after {tmp_path}/go")
     admin.start("flood")
-    page = visit(panel.url, "admin")
+    page = visit(panel.url, panel.login())
     page.goto("/servers/flood/")
     expect(page.locator("[data-part=status]")).to_have_text("Live")
     (tmp_path / "go").touch()

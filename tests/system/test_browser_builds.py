@@ -7,7 +7,7 @@ from tests.support.browser import follow, look, press
 
 
 def test_a_pull_request_is_built_served_updated_and_left_again(panel, repository, visit):
-    page = visit(panel.url, "admin")
+    page = visit(panel.url, panel.login())
     follow(page, "Builds")
     follow(page, "Build from source")
     page.get_by_label("Source", exact=True).fill(repository.url)
@@ -46,7 +46,7 @@ def test_a_pull_request_is_built_served_updated_and_left_again(panel, repository
 
 def test_a_guides_command_is_repaired_in_the_editor_and_a_failure_is_fixed_in_a_click(panel, tmp_path, visit):
     (model,) = ggufs.write_model(tmp_path / "Other-F32.gguf", seed=1)
-    page = visit(panel.url, "admin")
+    page = visit(panel.url, panel.login())
     follow(page, "Servers")
     follow(page, "Paste a command")
     page.get_by_label("Command or config").fill(guides.THREE_CARDS.replace("MODEL", str(model)) + " --metrcs")

@@ -16,7 +16,7 @@ def test_a_set_up_is_made_tested_and_counted(panel, visit, tmp_path):
     admin.make_profile("noise", quant="Roomy", context=16384, slots=1, threads=1)
     admin.make_profile("handy", build="stand-in", context=1024, slots=1, mode="on-demand")
 
-    page = visit(panel.url, "admin")
+    page = visit(panel.url, panel.login())
     page.goto("/servers/noise/")
     follow(page, "Edit")
     page.get_by_text("On demand, and aliases").click()
@@ -29,7 +29,7 @@ def test_a_set_up_is_made_tested_and_counted(panel, visit, tmp_path):
 
     follow(page, "Connect")
     page.get_by_label("Name of a new key").fill("laptop")
-    page.get_by_text("Expiry, models and limits").click()
+    page.get_by_text("Expiry, models, limits and rights").click()
     page.get_by_label("Expires").fill("30 days")
     page.get_by_label("Tokens per day").fill("2,000,000")
     look(page, "new-key")
@@ -51,13 +51,9 @@ def test_a_set_up_is_made_tested_and_counted(panel, visit, tmp_path):
     press(page, "Test")
     expect(checks).to_have_text(["Passed", "Passed", "Passed", "Failed"])
 
-    phone = visit(panel.url, "admin", viewport={"width": 390, "height": 800}, color_scheme="dark")
-    for each, name in ((phone, "phone-"), (page, "")):
-        each.goto("/connect/")
-        look(each, f"{name}connect-again")
-        follow(each, "Usage")
-        expect(each.locator("#by-model")).to_contain_text(re.compile("noise.*handy", re.S))
-        look(each, f"{name}usage")
+    follow(page, "Usage")
+    expect(page.locator("#by-model")).to_contain_text(re.compile("noise.*handy", re.S))
+    look(page, "usage")
 
     follow(page, "Connect")
     expect(page.locator("main")).to_contain_text("Today: 6 requests")

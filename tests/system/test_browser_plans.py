@@ -30,7 +30,7 @@ def find(page, name):
 
 
 def test_a_quant_is_planned_confirmed_downloaded_and_started_by_one_click(panel, visit):
-    page = visit(panel.url, "admin")
+    page = visit(panel.url, panel.login())
     find(page, "team/Big-GGUF")
     expect(page.locator("#grid")).to_contain_text("Does not fit, by")
     page.get_by_label("A machine to buy or rent").select_option("H200")

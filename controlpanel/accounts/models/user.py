@@ -67,7 +67,10 @@ class User(AbstractBaseUser):
 
     @transaction.atomic
     def save(self, *args: Any, **kwargs: Any) -> None:
+        has_new_password = self._password is not None  # type: ignore[attr-defined]
         super().save(*args, **kwargs)
+        if has_new_password:
+            self.reset_links.all().delete()
         if not self.is_admin:
             self.invitations_made.all().delete()
         if not self.is_active:

@@ -47,8 +47,8 @@ export class Composer {
   keepDraft() {
     this.box.style.height = "auto";
     if (this.box.scrollHeight) this.box.style.height = `${this.box.scrollHeight}px`;
-    if (this.edited) return;
-    if (this.box.value) sessionStorage.setItem(this.draftKey, this.box.value.slice(0, 500_000));
+    const text = [this.setAside?.text, this.box.value].filter(Boolean).join("\n\n"); // an edit comes back as a new message
+    if (text) sessionStorage.setItem(this.draftKey, text.slice(0, 500_000));
     else sessionStorage.removeItem(this.draftKey);
   }
 
@@ -70,10 +70,10 @@ export class Composer {
   }
 
   /** What was typed while it was on its way stays. */
-  clear({ text }) {
+  clear({ text, files }) {
     if (this.edited) return this.endEdit();
     this.write(this.box.value.replace(text, ""));
-    this.hold([]);
+    this.hold(this.files.filter((file) => !files.includes(file)));
   }
 
   get fields() {

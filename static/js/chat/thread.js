@@ -11,17 +11,19 @@ export class Thread {
   follows = true;
 
   /** `facts` is how things stood when the page was drawn. */
-  constructor({ scroller, thread, earlier, latest }, facts, { send, onChange }) {
-    Object.assign(this, { scroller, element: thread, earlier, latest, facts, send, onChange });
+  constructor({ scroller, thread, earlier, later, latest }, facts, { send, onChange }) {
+    Object.assign(this, { scroller, element: thread, earlier, later, latest, facts, send, onChange });
     earlier.onclick = () => this.sync({ skipped: Math.max(0, this.facts.skipped - ROWS_A_STEP) });
+    later.onclick = () => this.sync({ until: this.facts.until + ROWS_A_STEP });
     latest.onclick = () => this.scrollToEnd();
     scroller.onscroll = () => this.noticeScroll();
     new ResizeObserver(() => this.follows && this.scrollToEnd()).observe(thread);
-    new IntersectionObserver(([seen]) => seen.isIntersecting && earlier.click(), { root: scroller }).observe(earlier);
+    const edges = new IntersectionObserver((seen) => seen.forEach((edge) => edge.isIntersecting && edge.target.click()), { root: scroller });
+    for (const edge of [earlier, later]) edges.observe(edge);
 
     const wanted = facts.at && document.getElementById(`message-${facts.at}`);
     this.follows = !wanted;
-    this.showEarlier();
+    this.showEdges();
     if (wanted) wanted.scrollIntoView({ block: "center" });
     else this.scrollToEnd();
     this.open(facts.url);
@@ -33,7 +35,7 @@ export class Thread {
     if (url !== this.facts.url) {
       this.facts = { url };
       this.element.replaceChildren();
-      this.showEarlier();
+      this.showEdges();
     }
     this.socket = url && keepOpen(() => `/ws${url}`, { onMessage: (news) => this.hear(news) });
   }
@@ -54,9 +56,9 @@ export class Thread {
   }
 
   async fetchRows(wishes) {
-    const { url, at, skipped, newest } = this.facts;
+    const { url, at, skipped, until, newest } = this.facts;
     const known = [...this.element.children].map((row) => row.dataset.key).join(" ");
-    const { rows, error, isGone, ...facts } = await this.send("thread/", { at, skipped, newest, known, ...wishes });
+    const { rows, error, isGone, ...facts } = await this.send("thread/", { at, skipped, until, newest, known, ...wishes });
     if (url !== this.facts.url) return;
     if (isGone) this.open(null);
     else if (error) setTimeout(() => this.sync(), 3000);
@@ -66,7 +68,7 @@ export class Thread {
 
   show(rows, facts, wishes) {
     // Whoever asks for other rows is reading. What they were looking at has to stay where it is.
-    if ("at" in wishes || "skipped" in wishes) this.follows = false;
+    if ("at" in wishes || "skipped" in wishes || "until" in wishes) this.follows = false;
     const fromEnd = this.scroller.scrollHeight - this.scroller.scrollTop;
     Object.assign(this.facts, facts);
     const present = new Map([...this.element.children].map((row) => [row.dataset.key, row]));
@@ -75,7 +77,7 @@ export class Thread {
     for (const row of present.values()) if (!staying.has(row)) row.remove();
     wanted.forEach((row, index) => row === this.element.children[index] || this.element.insertBefore(row, this.element.children[index]));
     this.streams.showAll();
-    this.showEarlier();
+    this.showEdges();
     if ("skipped" in wishes) this.scroller.scrollTop = this.scroller.scrollHeight - fromEnd;
     this.latest.hidden = this.follows || this.isAtEnd;
   }
@@ -87,13 +89,15 @@ export class Thread {
     return old ?? fresh;
   }
 
-  showEarlier() {
-    this.earlier.hidden = !this.facts.skipped;
-    this.earlier.textContent = `Show earlier messages (${this.facts.skipped?.toLocaleString("en")})`;
+  showEdges() {
+    const { skipped = 0, until, rowCount } = this.facts;
+    const show = (edge, word, count) => Object.assign(edge, { hidden: !count, textContent: `Show ${word} messages (${count.toLocaleString("en")})` });
+    show(this.earlier, "earlier", skipped);
+    show(this.later, "later", until ? rowCount - until : 0);
   }
 
   get isAtEnd() {
-    return this.scroller.scrollHeight - this.scroller.scrollTop - this.scroller.clientHeight < 30;
+    return !this.facts.until && this.scroller.scrollHeight - this.scroller.scrollTop - this.scroller.clientHeight < 30;
   }
 
   /** Only a move upwards is the reader's: an answer can grow past the edge between two looks. */
@@ -104,7 +108,8 @@ export class Thread {
     this.latest.hidden = this.follows;
   }
 
-  scrollToEnd() {
+  async scrollToEnd() {
+    if (this.facts.until) await this.sync({ skipped: this.facts.rowCount, until: null });
     this.follows = true;
     this.scroller.scrollTop = this.scroller.scrollHeight;
     this.lastTop = this.scroller.scrollTop;

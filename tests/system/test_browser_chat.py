@@ -1,0 +1,177 @@
+"""The chat, and the pages that no other walk in the browser comes by."""
+
+import json
+import re
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import ggufs
+from tests.support.browser import follow, look, press
+
+MARKDOWN = (
+    "| a | b |\n|---|--:|\n| 1 | 2 |\n\n```python\nx = 1\n```\n![x](/healthz?loaded) <img src=x onerror=alert(1)>"
+)
+
+
+@pytest.fixture(scope="module")
+def admin(shared_panel, tmp_path_factory):
+    admin, projector = shared_panel.login(), ggufs.write_projector(tmp_path_factory.mktemp("eyes") / "mmproj.gguf")
+    admin.make_profile("scripted", build="stand-in", mode="on-demand", system_prompt="Be brief.", temperature="0.3")
+    admin.make_profile("noise", projector=projector, mode="on-demand", extra="-n 12")
+    return admin
+
+
+@pytest.fixture
+def page(visit, shared_panel, admin):
+    return visit(shared_panel.url, admin)
+
+
+def send(page, text, answers=None):
+    """With `answers`, it waits until so many are shown, all finished."""
+    expect(page.get_by_role("button", name="Send", exact=True)).to_be_enabled()
+    page.get_by_label("Message", exact=True).fill(text)
+    press(page, "Send")
+    if answers:
+        expect(page.locator(".assistant .figures")).to_have_count(answers)
+        expect(page.get_by_label("Message", exact=True)).to_have_value("")
+
+
+def clipboard(page):
+    expect(page.get_by_text("Copied").first).to_be_visible()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_a_chat_outlives_a_reload_branches_and_is_found_again(page, shared_panel, admin):
+    page.goto("/servers/scripted/")
+    send(page, "pause")
+    expect(page.locator("[aria-busy]")).to_contain_text("Grüße")
+    page.get_by_label("Message", exact=True).fill("half a thought")
+    page.reload()
+    expect(page.locator("[aria-busy]")).to_contain_text(re.compile("Grüße.*Writing", re.S))
+    expect(page.get_by_label("Message", exact=True)).to_have_value("half a thought")
+    expect(page.get_by_text("Let me think.")).to_be_hidden()
+    page.get_by_text("Reasoning", exact=True).click()
+    httpx.get(f"http://127.0.0.1:{shared_panel.run('scripted')['port']}/release", trust_env=False)
+    expect(page.locator(".meter")).to_have_text("30 of 1,024 tokens")
+    expect(page.get_by_text("Let me think.")).to_be_visible()
+    look(page, "embedded-chat")
+
+    follow(page, "Open in Chat")
+    send(page, f"recite {MARKDOWN}", 2)
+    expect(page.locator(".assistant td")).to_have_text(["1", "2"])
+    expect(page.locator(".assistant img")).to_have_count(0)
+    page.locator(".assistant .code button").click()
+    assert clipboard(page) == "x = 1\n"
+
+    page.locator(".user").first.hover()
+    press(page, "Edit")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("pause")
+    send(page, "otherwise", 1)
+    press(page, "Regenerate")
+    expect(page.locator(".versions")).to_have_text(["2 of 2", "2 of 2"])
+    press(page, "Earlier version")
+    expect(page.locator(".assistant table")).to_be_visible()
+    page.reload()
+    expect(page.locator(".assistant table")).to_be_visible()
+    look(page, "chat")
+
+    page.get_by_label("More", exact=True).click()
+    with page.expect_download() as download:
+        follow(page, "Export as Markdown")
+    assert MARKDOWN in download.value.path().read_text()
+    page.get_by_label("Name", exact=True).fill("Branches")
+    look(page, "chat-menu")
+    press(page, "Rename")
+    page.get_by_label("Search chats").fill("OTHERWISE")
+    page.keyboard.press("Enter")
+    page.wait_for_url(re.compile("OTHERWISE"))
+    look(page, "chat-search")
+    follow(page, "Branches")
+    expect(page.locator(".assistant")).to_contain_text("Grüße, otherwise")
+    page.get_by_label("More", exact=True).click()
+    press(page, "Delete chat")
+    expect(page.locator("#conversations")).not_to_contain_text("Branches")
+
+
+def test_settings_and_tools_come_with_the_first_message(page):
+    page.goto("/chat/?model=scripted")
+    press(page, "System prompt and sampling")
+    expect(page.get_by_label("Temperature")).to_have_attribute("placeholder", "0.3")
+    page.get_by_label("Top-p").fill("2")
+    page.get_by_label("Tools").fill('{"name": "read"}')
+    press(page, "Save")
+    expect(page.locator("dialog")).to_contain_text("less than or equal to 1")
+    look(page, "chat-settings")
+    page.get_by_label("Top-p").fill("0,5")
+    press(page, "Save")
+    expect(page.locator("dialog")).to_be_hidden()
+    send(page, "What do the notes say?", 1)
+    expect(page.locator(".assistant .code")).to_contain_text(re.compile('Calls read.*"path": "notes.txt"', re.S))
+    page.get_by_text("Say what came back").click()
+    page.get_by_label("What read returned").fill("Buy hay.")
+    press(page, "Send result")
+    expect(page.locator(".assistant").last).to_contain_text("The notes say: Buy hay.")
+    expect(page.locator(".assistant .figures")).to_have_count(2)
+    look(page, "chat-tools")
+    press(page, "Copy as curl")
+    request = json.loads(clipboard(page).partition("<<'END'")[2].removesuffix("END\n"))
+    assert (request["top_p"], request["messages"][0]["content"]) == (0.5, "Be brief.")
+
+
+def test_files_a_comparison_and_the_teams_test_prompts(page):
+    page.goto("/chat/?model=scripted")
+    files = {"dot.png": ggufs.PICTURE, "notes.txt": b"Buy hay."}
+    page.set_input_files("[type=file]", [{"name": name, "mimeType": "", "buffer": files[name]} for name in files])
+    send(page, "Look")
+    expect(page.get_by_role("alert")).to_contain_text("scripted has no projector")
+    page.get_by_label("Model", exact=True).select_option(label="noise (starts on demand)")
+    send(page, "Look", 1)
+    expect(page.get_by_alt_text("dot.png")).to_have_js_property("naturalWidth", 1)
+    press(page, "Continue")
+    expect(page.locator("[data-part=content]")).to_have_text(re.compile(r"^( ?w\d+){24}\s*$"))
+
+    page.locator(".user").hover()
+    press(page, "Edit")
+    press(page, "Remove dot.png")
+    press(page, "Compare")
+    send(page, "Look again", 2)
+    expect(page.locator(".comparison h2")).to_have_text(["noise", "scripted"])
+    expect(page.locator(".comparison .assistant").last).to_contain_text("File: notes.txt")
+    look(page, "comparison")
+    press(page, "Go on from this")
+    expect(page.get_by_label("Model to compare")).to_have_count(0)
+    send(page, "Only you", 3)
+    expect(page.locator(".assistant").last).to_contain_text("Grüße, Only you")
+
+    page.locator(".user").first.hover()
+    follow(page, "Save as a test prompt")
+    page.get_by_label("Title").fill("Looking")
+    page.get_by_label("What to look for").fill("A greeting")
+    press(page, "Save")
+    page.get_by_label("scripted").check()
+    look(page, "test-prompts")
+    press(page, "Run")
+    expect(page.locator(".thread")).to_contain_text(re.compile("Look for: A greeting.*Grüße, Look again", re.S))
+
+
+def test_the_json_api_can_be_tried_from_its_page(page, admin):
+    page.goto("/connect/api/")
+    press(page, "Authorize")
+    page.locator(".auth-container input").fill(admin.new_key(manages="on"))
+    press(page, "Apply credentials")
+    page.locator(".btn-done").click()
+    page.get_by_text("Get me").click()
+    press(page, "Try it out")
+    press(page, "Execute")
+    expect(page.locator(".live-responses-table")).to_contain_text('"role": "admin"')
+    look(page, "api")
+
+
+def test_the_other_pages_pass_in_light_and_dark_and_on_a_phone(page):
+    places = """servers servers/noise/revisions servers/noise/export servers/noise/delete models models/token nodes
+        models/quants/1/tensors builds builds/install team team/1 activity password nothing"""
+    for place in places.split():
+        assert page.goto(f"/{place}/").status == (404 if place == "nothing" else 200)
+        look(page, place.replace("/", "-"))
