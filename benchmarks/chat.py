@@ -36,6 +36,8 @@ WATCH_FRAMES = """() => {
   const look = (now) => (gaps.push(now - last), (last = now), requestAnimationFrame(look));
   requestAnimationFrame(look);
 }"""
+IS_OPEN = """(words) =>
+  document.querySelector("[data-part=send]:enabled") && document.querySelector(".thread").textContent.includes(words)"""
 SEED = """
 from controlpanel.accounts.models import User
 from controlpanel.chat.models import Conversation
@@ -45,7 +47,8 @@ with transaction.atomic():
     chat = Conversation.objects.create(owner=owner, title="Long")
     for number in range({count}):
         answer = dict(role="assistant", model="scripted", tokens=400, content={text!r} + f"Number {{number}}.")
-        last = chat.messages.create(parent=last, author=owner, **answer if number % 2 else dict(role="user", content="Why?"))
+        fields = answer if number % 2 else dict(role="user", content="Why?")
+        last = chat.messages.create(parent=last, author=owner, **fields)
 print(chat.get_absolute_url(), chat.messages.first().pk)
 """
 
@@ -140,11 +143,11 @@ def long_answers(browser, panel, admin, folder):
             body = json.dumps({"messages": [{"role": "user", "content": recital}], "seed": PER_SECOND})
             turned = {"url": f"http://127.0.0.1:{run['port']}/v1/chat/completions", "post_data": body}
             turned["headers"] = {"Authorization": f"Bearer {run['key']}"}
-            peer.route("**/v1/chat/completions", lambda route, turned=turned: route.continue_(**turned))
+            peer.route("**/v1/chat/completions", lambda route, request, turned=turned: route.continue_(**turned))
             peer.locator("textarea").fill("Recite.")
             peer.keyboard.press("Enter")
             show_costs("llama-server's page", follow_answer(peer)[0], judged=False)
-            peer.get_by_text("THE END").first.wait_for(timeout=300_000)
+            peer.get_by_text("THE END").first.wait_for(timeout=120_000)
             show_frames(peer, "its frames")
 
 
@@ -159,10 +162,7 @@ def long_chats(browser, panel, admin, folder):
         page = new_page(browser, panel.url, admin)
         began = time.monotonic()
         page.goto(url)
-        page.wait_for_function(
-            "(words) => document.querySelector('[data-part=send]:enabled') && document.querySelector('.thread').textContent.includes(words)",
-            arg=words,
-        )
+        page.wait_for_function(IS_OPEN, arg=words)
         page.evaluate("new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)))")
         seconds = time.monotonic() - began
         page.close()

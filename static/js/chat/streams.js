@@ -6,14 +6,24 @@ import { patch } from "../patch.js";
 
 export const elementOf = (html) => Object.assign(document.createElement("template"), { innerHTML: html }).content.firstElementChild;
 
+const PIECES_A_BUNDLE = 6;
+
 class Text {
   element = document.createElement("div");
   tail = this.element.appendChild(document.createElement("div"));
 
   take({ after, pieces, tail }) {
     if (after === 0) while (this.tail.previousSibling) this.tail.previousSibling.remove(); // a new connection
-    this.tail.before(...pieces.map(elementOf));
+    for (const piece of pieces) this.bundleWithRoom().append(elementOf(piece));
     patch(this.tail, elementOf(tail));
+  }
+
+  /** The browser visits every sibling of the tail in each frame, but skips a full bundle that has scrolled away. */
+  bundleWithRoom() {
+    const last = this.tail.previousSibling;
+    if (last?.children.length < PIECES_A_BUNDLE) return last;
+    last?.classList.add("full");
+    return this.element.insertBefore(elementOf('<div class="bundle"></div>'), this.tail);
   }
 }
 
@@ -40,7 +50,8 @@ export class Streams {
     const message = document.getElementById(`message-${id}`);
     if (!message?.hasAttribute("aria-busy")) return;
     const { texts, status, fraction } = this.byId.get(id);
-    const part = (name) => message.querySelector(`[data-part=${name}]`);
+    const children = [...message.children].flatMap((child) => (child.dataset.part ? child : [...child.children]));
+    const part = (name) => children.find((child) => child.dataset.part === name); // a query would walk the whole answer
     for (const [name, { element }] of Object.entries(texts)) {
       if (element.parentNode !== part(name)) part(name).replaceChildren(element);
     }
