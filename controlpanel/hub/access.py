@@ -30,4 +30,6 @@ def locate(http: httpx.Client, repository: str, url: str, token: str) -> web.Loc
     try:
         return web.locate(http, url, token)
     except web.Denied as denied:
+        if denied.is_after_redirect:  # the Hub has let us in, so the token is not at fault
+            raise web.Unreachable("The Hub's storage refused the URL that the Hub had just signed.") from None
         raise refusal(repository, denied.status, has_token=bool(token)) from None

@@ -30,6 +30,7 @@ class Denied(Refused):
     def __init__(self, host: str, status: int) -> None:
         super().__init__(f"{host} refused access ({status}). If the link is signed, it may have expired.")
         self.status = status
+        self.is_after_redirect = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ def locate(http: httpx.Client, url: str, token: str = "") -> Location:
                     is_ranged = response.status_code == httpx.codes.PARTIAL_CONTENT
                     return Location(target, token, _size(response), is_ranged, version_of(response), sha256, start)
                 target, token = target.join(response.headers["Location"]), ""
+    except Denied as denied:
+        denied.is_after_redirect = hop > 0
+        raise
     except (httpx.InvalidURL, UnicodeError) as error:
         raise Refused("That URL, or one that it leads to, cannot be read.") from error
     raise Refused(f"{target.host} redirects more than {MOST_REDIRECTS} times.")

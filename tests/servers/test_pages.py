@@ -157,3 +157,14 @@ def test_the_admin_starts_and_stops_and_deletes_nothing_that_is_live(client, pro
     Run.objects.update(state="stopped")
     client.post(f"{url}{profile.pk}/delete/", {"post": "yes"})
     assert not Profile.objects.exists()
+
+
+def test_the_overview_lists_what_needs_attention_until_its_cause_has_gone(client_of, profile):
+    client, run = client_of("viewer"), profile.start(None)
+    rows.node("far", online=False)
+    Run.objects.filter(pk=run.pk).update(state="failed", detail="It ran out of <memory>.", ended_at=run.created_at)
+    page = client.get("/").text
+    assert "It has fallen silent" in page
+    assert "It ran out of &lt;memory&gt;." in page
+    profile.start(None)
+    assert "It ran out of" not in client.get("/").text
