@@ -1,4 +1,4 @@
-"""Sends each connection to the gateway, to a WebSocket consumer or to Django."""
+"""Sends each connection to the gateway, to a link, to a WebSocket consumer or to Django."""
 
 import os
 from typing import Any
@@ -14,10 +14,12 @@ from channels.routing import URLRouter  # noqa: E402
 from channels.security.websocket import WebsocketDenier  # noqa: E402
 from django.urls import path  # noqa: E402
 
+from controlpanel import link  # noqa: E402
 from controlpanel.chat.consumers import ConversationConsumer  # noqa: E402
 from controlpanel.gateway.app import gateway  # noqa: E402
 from controlpanel.gateway.dialects import is_api  # noqa: E402
 from controlpanel.gateway.reply import Receive, Send  # noqa: E402
+from controlpanel.gateway.switchboard import links  # noqa: E402
 from controlpanel.units import MIB, size  # noqa: E402
 from servers.consumers import LogConsumer, NoticeConsumer  # noqa: E402
 
@@ -52,7 +54,9 @@ def _bounded(receive: Receive, send: Send) -> Receive:
 
 
 async def application(scope: dict[str, Any], receive: Receive, send: Send) -> None:
-    if scope["type"] == "websocket":
+    if scope["type"] == "websocket" and scope["path"] == link.PATH:
+        await links.answer(scope, receive, send)
+    elif scope["type"] == "websocket":
         await sockets(scope, receive, send)
     elif is_api(scope["path"]):
         await gateway(scope, receive, send)

@@ -48,7 +48,13 @@ def celery_app() -> "Celery":
         accept_content=["json"],
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
-        broker_transport_options={"ack_emulation": False, "polling_interval": 5, "socket_connect_timeout": 5},
+        broker_channel_error_retry=True,
+        broker_transport_options={
+            "ack_emulation": False,
+            "polling_interval": 5,
+            "priority_steps": [0],  # one list a queue, and so one key for an ACL
+            "socket_connect_timeout": 5,
+        },
         task_ignore_result=True,
         task_publish_retry=False,
         worker_cancel_long_running_tasks_on_connection_loss=False,

@@ -3,6 +3,7 @@
 import os
 from urllib.parse import SplitResult, urlsplit
 
+from controlpanel import pod
 from controlpanel.errors import Refused
 
 HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
@@ -21,6 +22,12 @@ def number(name: str, default: int) -> int:
     if not (value.isascii() and value.isdigit() and len(value) < 16 and int(value) > 0):
         raise Refused(f"{name} must be a whole number above zero, not {value!r}.")
     return int(value)
+
+
+def assume_pod_url(port: int) -> None:
+    """On a pod, people come through RunPod's proxy."""
+    if pod.own_id() and not text("LLAMAYARD_PUBLIC_URL"):
+        os.environ["LLAMAYARD_PUBLIC_URL"] = pod.proxy_url(pod.own_id(), port)
 
 
 def public_url() -> SplitResult | None:

@@ -1,7 +1,9 @@
 """Where things are kept: the package's own files, and the data folder."""
 
+import functools
 import hashlib
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +11,13 @@ from typing import Self
 
 import platformdirs
 
+from controlpanel import pod
 from controlpanel.errors import Refused
 
 PACKAGE = Path(__file__).resolve().parent
+LOCAL_NODE = "local"  # the one whose folder is in the panel's own
 MODELS_VARIABLE = "LLAMAYARD_MODELS_DIR"
+MOUNTS = Path("/proc/self/mounts")
 LONGEST_SOCKET_FOLDER = 85  # a socket's whole path has 104 bytes on macOS and 108 on Linux
 
 
@@ -22,6 +27,17 @@ def asset_folder(name: str) -> Path:
     return installed if installed.is_dir() else PACKAGE.parent / name
 
 
+@functools.cache
+def _is_on_network(folder: Path) -> bool:
+    try:
+        mounts = [line.split()[1:3] for line in MOUNTS.read_text(errors="replace").splitlines()]
+    except OSError:
+        return False
+    kinds = {Path(place.replace(r"\040", " ")): kind for place, kind in mounts}
+    kind = next((kinds[each] for each in (folder, *folder.parents) if each in kinds), "")
+    return bool(re.match(r"nfs|cifs|smb|ceph|lustre|9p|fuse(?!blk|.*overlay)", kind))
+
+
 @dataclass(frozen=True)
 class DataDir:
     root: Path
@@ -29,7 +45,15 @@ class DataDir:
     @classmethod
     def current(cls) -> Self:
         chosen = os.environ.get("LLAMAYARD_DATA_DIR", "").strip()
-        return cls(Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("llamayard"))
+        if chosen:
+            return cls(Path(chosen).expanduser().resolve())
+        usual = platformdirs.user_data_path("llamayard")
+        return cls(pod.VOLUME / "llamayard" if pod.own_id() and pod.VOLUME.is_dir() and not usual.exists() else usual)
+
+    @property
+    def is_on_network(self) -> bool:
+        """As a pod's volume may be. Neither a socket nor SQLite's WAL can be relied on there."""
+        return _is_on_network(self.root)
 
     def create(self) -> None:
         try:
@@ -77,9 +101,9 @@ class DataDir:
 
     @property
     def sockets(self) -> Path:
-        """In the data folder, unless that path is too long for a socket or would not survive inside a URL."""
+        """In the data folder, unless a socket cannot lie there, or its path would not survive inside a URL."""
         spelt = os.fsencode(self.runtime)
-        if len(spelt) <= LONGEST_SOCKET_FOLDER and spelt.translate(None, b"/._-").isalnum():
+        if len(spelt) <= LONGEST_SOCKET_FOLDER and spelt.translate(None, b"/._-").isalnum() and not self.is_on_network:
             return self.runtime
         # Not TMPDIR, which differs from one shell to the next.
         return Path("/tmp") / f"llamayard-{os.getuid()}-{hashlib.sha256(spelt).hexdigest()[:16]}"

@@ -19,6 +19,7 @@ KEPT_LOG_BYTES = environment.number("LLAMAYARD_KEPT_LOGS_MIB", 2048) * MIB
 STALL_SECONDS = environment.number("LLAMAYARD_STALL_SECONDS", 300)
 STREAM_PATIENCE = environment.number("LLAMAYARD_STREAM_PATIENCE_SECONDS", 15)
 WHOLE_PATIENCE = environment.number("LLAMAYARD_WHOLE_PATIENCE_SECONDS", 80)
+CURRENCY = environment.text("LLAMAYARD_CURRENCY", "$")
 
 DEBUG = False
 # Django refuses an empty key when it is first used. `llamayard prepare` writes the file.
@@ -29,6 +30,7 @@ INSTALLED_APPS = [
     "models_catalog",
     "servers",
     "controlpanel.gateway",
+    "controlpanel.watch",
     "controlpanel.chat",
     "django.contrib.admin.apps.SimpleAdminConfig",  # urls.py finds the admin pages, so `sync` never loads them
     "django.contrib.auth",
@@ -84,8 +86,9 @@ SERVESTATIC_MAX_AGE = 0  # names carry no hash, so a browser asks whether its co
 def _database() -> dict[str, Any]:
     url = environment.text("DATABASE_URL")
     if not url:
+        journal = "TRUNCATE" if DATA.is_on_network else "WAL; PRAGMA synchronous=NORMAL"
         options = {
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+            "init_command": f"PRAGMA journal_mode={journal}",
             "transaction_mode": "IMMEDIATE",
             "timeout": 20,
         }
@@ -139,6 +142,7 @@ LOGGING = {
         "django": {"handlers": [], "level": "WARNING"},
         "django.request": {"level": "ERROR"},
         "django.security.DisallowedHost": {"level": "CRITICAL"},  # the error page says what to set
+        "asyncssh": {"level": "CRITICAL"},  # a stranger's failed handshake is no news
         "channels_redis": {"level": "CRITICAL"},  # a traceback each second while Redis is away; `sync` says it once
     },
 }

@@ -10,6 +10,7 @@ urlpatterns = [
     path("", include("servers.urls")),
     path("", include("controlpanel.accounts.urls")),
     path("", include("controlpanel.gateway.urls")),
+    path("", include("controlpanel.watch.urls")),
     path("models/", include("models_catalog.urls")),
     path("chat/", include("controlpanel.chat.urls")),
     path("connect/api/", views.api_docs, name="api_docs"),

@@ -15,7 +15,7 @@ from controlpanel import terminal
 from controlpanel.asgi import application
 from controlpanel.chat.models import Message
 from controlpanel.gateway import switchboard
-from controlpanel.units import KIB
+from controlpanel.link import LARGEST_FRAME
 from models_catalog import headers
 from servers.terminal import perform
 
@@ -30,7 +30,7 @@ def serve(listener: socket.socket) -> None:
         application,
         http="httptools",
         ws="websockets-sansio",
-        ws_max_size=4 * KIB,  # a browser sends only acknowledgements
+        ws_max_size=LARGEST_FRAME,  # of a link: a browser sends only acknowledgements
         ws_per_message_deflate=False,  # it would compress one log once for each viewer
         lifespan="off",
         log_config=None,

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from django.db.models import Exists, OuterRef
-from django.urls import reverse
 from django.utils import timezone
 
-from controlpanel import units
 from controlpanel.protocol import Kind, State
 from servers.gauges import Gauges
 from servers.models import Copy, Profile, Run
 
 FAILURES_MATTER_FOR = timedelta(days=1)
-LEAST_FREE_DISK = 5 * units.GIB
 MOST_OF_A_KIND = 10
 
 
@@ -44,9 +41,6 @@ def _of_nodes(machines: Iterable[Gauges]) -> Iterator[Item]:
             yield Item("error", node, url, str(problem))
         for stray in node.strays:
             yield Item("warning", node, url, f"It runs {stray.name or stray.kind}, of which the panel has no record.")
-        if hardware and (disk := hardware.models_disk or hardware.disk) and disk.free < LEAST_FREE_DISK:
-            storage = reverse("servers:storage", args=[node.name])
-            yield Item("warning", node, storage, f"Its disk has only {units.size(disk.free)} free.")
 
 
 def _of_servers(profiles: Iterable[Profile]) -> Iterator[Item]:

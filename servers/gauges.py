@@ -129,7 +129,7 @@ class Gauges:
             memory=Bar(gpu.memory_used, gpu.memory_total, ours)
             if gpu.memory_total and gpu.memory_used is not None
             else None,
-            processes=[(self.servers.get(each.pid, each.name), each.pid, each.memory) for each in processes],
+            processes=[(self.servers.get(each.pid, str(each)), each.pid, each.memory) for each in processes],
             utilisation_chart=self._chart(lambda hardware: same(hardware).utilisation),
             memory_chart=self._chart(lambda hardware: _percent(same(hardware).memory_used, gpu.memory_total)),
         )

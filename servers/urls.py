@@ -6,7 +6,20 @@ from django.urls.converters import StringConverter
 from servers.forms import AdoptForm, CompileForm, InstallForm, ScanForm
 from servers.models import Build, Copy, Profile
 from servers.models.profile import NAME_PATTERN
-from servers.views import builds, editor, jobs, nodes, overview, paste, plans, profiles, revisions, runs, storage
+from servers.views import (
+    builds,
+    editor,
+    jobs,
+    joining,
+    nodes,
+    overview,
+    paste,
+    plans,
+    profiles,
+    revisions,
+    runs,
+    storage,
+)
 
 
 class ProfileName(StringConverter):
@@ -26,6 +39,7 @@ urlpatterns = [
     path("servers/<profile:name>/", profiles.server, name="server"),
     path("servers/<profile:name>/edit/", editor.edit, name="edit"),
     path("servers/<profile:name>/clone/", editor.edit, {"clone": True}, name="clone"),
+    path("servers/<profile:name>/copy/", profiles.take, name="take"),
     path("servers/<profile:name>/export/", profiles.export, name="export"),
     path("servers/<profile:name>/delete/", profiles.delete, name="delete"),
     path("servers/<profile:name>/start/", profiles.act, {"action": Profile.start}, name="start"),
@@ -45,7 +59,14 @@ urlpatterns = [
     path("runs/<uuid:pk>/log/search/", runs.log_search, name="log_search"),
     path("runs/<uuid:pk>/log/download/", runs.log_download, name="log_download"),
     path("nodes/", nodes.nodes, name="nodes"),
+    path("add-node/", joining.add, name="add_node"),
+    path("wheel/<str:ticket>/<str:file>", joining.download, name="wheel"),
     path("nodes/<slug:name>/", nodes.node, name="node"),
+    path("nodes/<slug:name>/edit/", nodes.edit, name="edit_node"),
+    path("nodes/<slug:name>/drain/", nodes.drain, name="drain"),
+    path("nodes/<slug:name>/join/", joining.add, name="join"),
+    path("nodes/<slug:name>/update/", joining.update, name="update_node"),
+    path("nodes/<slug:name>/remove/", joining.remove, name="remove_node"),
     path("nodes/<slug:name>/demo/", overview.start_demo, name="demo"),
     path("nodes/<slug:name>/strays/<uuid:pk>/stop/", nodes.stop_stray, name="stop_stray"),
     path("nodes/<slug:name>/storage/", storage.storage, name="storage"),

@@ -8,7 +8,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_http_methods, require_POST, require_safe
 
-from controlpanel import links
+from controlpanel import addresses
 from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.forms import (
     ActivityForm,
@@ -137,7 +137,7 @@ def reset(request: Request, pk: int) -> HttpResponse:
 
 def _show_link(request: Request, token: str) -> HttpResponse:
     """In this very response: a redirect would have to store the token somewhere on the way."""
-    address = links.absolute(request, reverse("accounts:join", query={"token": token}))
+    address = addresses.absolute(request, reverse("accounts:join", query={"token": token}))
     return render(request, "accounts/link.html", {"link": Invitation.objects.matching(token), "address": address})
 
 

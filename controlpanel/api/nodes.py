@@ -1,21 +1,23 @@
-from typing import Any
+from datetime import date, datetime
+from typing import Any, Literal
 from uuid import UUID
 
-from django.forms import model_to_dict, modelform_factory
 from django.http import Http404
 from django.shortcuts import get_object_or_404
-from ninja import Router, Status
+from ninja import Router, Schema, Status
 from ninja.pagination import paginate
+from pydantic import Field
 
+from controlpanel import addresses
 from controlpanel.accounts.access import Request
-from controlpanel.accounts.models import Activity
 from controlpanel.api import shapes
-from controlpanel.api.base import ADMIN, VIEWER, Input, NodeName, Pages, valid
-from servers import demo
+from controlpanel.api.base import ADMIN, OPERATOR, VIEWER, Id, Input, NodeName, Pages, valid
+from controlpanel.errors import Refused
+from controlpanel.watch.models import Alert, Cost
+from servers import demo, fleet, joining
 from servers.forms import ScanForm
+from servers.forms.nodes import JoinForm, NodeForm
 from servers.models import Node, Run
-
-DESCRIBED = ["address", "notes"]
 
 router = Router(tags=["Nodes"])
 
@@ -27,7 +29,7 @@ def node_called(name: str) -> Node:
 @router.get("/nodes", response=list[shapes.Node], **VIEWER)
 @paginate(Pages)
 def list_nodes(request: Request) -> Any:
-    return Node.objects.select_related("status")
+    return Node.objects.select_related("status", "link")
 
 
 @router.get("/nodes/{node}", response=shapes.Node, **VIEWER)
@@ -35,23 +37,93 @@ def get_node(request: Request, node: NodeName) -> Node:
     return node_called(node)
 
 
+class Joining(Input):
+    dials: Literal["node", "panel"] = Field("node", description="Who connects. Giving `url` means the panel.")
+    panel_url: str = Field("", description="As the node reaches it")
+    url: str = Field("", description="Of the node, or a RunPod pod's id")
+    source: str = Field("", description="A git URL, or a wheel's path on the node")
+    hourly_price: float | None = None
+
+
+class NewNode(Joining):
+    name: str
+
+
+class Invitation(Schema):
+    code: str = Field(description="It works once, and cannot be shown again")
+    command: str
+    pod_command: str
+    expires_at: datetime = Field(validation_alias="link.token_expires_at")
+    upload: str = Field(description="The path of a wheel to download, and to put on the node first")
+
+    @staticmethod
+    def resolve_upload(invitation: joining.Invitation) -> str:
+        return invitation.installation.upload and joining.wheel_path()
+
+
+def _invite(request: Request, node: Node | None, terms: Joining) -> Any:
+    own_url = addresses.absolute(request, "/").removesuffix("/")
+    return Status(201, valid(JoinForm.of(node, own_url, terms.given)).invite(request.user))
+
+
+@router.post("/nodes", response={201: Invitation}, **ADMIN)
+def add_node(request: Request, node: NewNode) -> Any:
+    return _invite(request, None, node)
+
+
+@router.post("/nodes/{node}/code", response={201: Invitation}, **ADMIN)
+def make_join_code(request: Request, node: NodeName, terms: Joining) -> Any:
+    """Whichever machine uses it becomes this node."""
+    return _invite(request, node_called(node), terms)
+
+
 class NodeChanges(Input):
-    address: str = ""
+    address: str = Field("", description="Where its servers listen. Not for a linked node.")
+    url: str = Field("", description="Only for a node that the panel dials")
     notes: str = ""
+    hourly_price: float | None = None
+    idle_minutes: int = 30
     is_trusted: bool = False
+    is_draining: bool = False
 
 
 @router.patch("/nodes/{node}", response=shapes.Node, **ADMIN)
 def change_node(request: Request, node: NodeName, changes: NodeChanges) -> Node:
     """Only the fields that are given."""
-    found = node_called(node)
-    form = valid(modelform_factory(Node, fields=DESCRIBED)(model_to_dict(found) | changes.given, instance=found))
-    if form.changed_data:
-        found.save(update_fields=form.changed_data)
-        Activity.objects.record(request.user, "changed the node", found, f"Its {' and '.join(form.changed_data)}.")
+    form = NodeForm(changes.given, node_called(node))
+    if unfit := changes.given.keys() & {"address", "url"} - form.fields.keys():
+        raise Refused(f"A node that is connected as {node} is has no {unfit.pop()}.")
+    found = valid(form).apply(request.user)
     if "is_trusted" in changes.given:
         found.trust(changes.is_trusted, request.user)
+    if "is_draining" in changes.given:
+        found.drain(changes.is_draining, request.user)
     return node_called(node)
+
+
+@router.delete("/nodes/{node}", response={204: None}, **ADMIN)
+def remove_node(request: Request, node: NodeName) -> Any:
+    """It is shut out at once. Whatever runs on that machine is left running."""
+    fleet.remove(node_called(node), request.user)
+    return Status(204, None)
+
+
+@router.get("/alerts", response=list[shapes.Alert], **VIEWER)
+@paginate(Pages)
+def list_alerts(request: Request, is_open: bool = False) -> Any:
+    """The newest first."""
+    return (Alert.objects.open() if is_open else Alert.objects.all()).select_related("node", "dismissed_by")
+
+
+@router.post("/alerts/{alert_id}/dismiss", response=shapes.Alert, **OPERATOR)
+def dismiss_alert(request: Request, alert_id: Id) -> Alert:
+    get_object_or_404(Alert, pk=alert_id).dismiss(request.user)
+    return Alert.objects.get(pk=alert_id)
+
+
+@router.get("/costs", response=list[shapes.Bill], **VIEWER)
+def list_costs(request: Request, since: date = date.min) -> Any:
+    return Cost.objects.bills(since)
 
 
 class Scan(Input):

@@ -13,11 +13,25 @@ from pydantic import Field
 
 from controlpanel.accounts.access import Request
 from controlpanel.api import shapes
-from controlpanel.api.base import OPERATOR, VIEWER, Complaint, Id, Input, Invalid, Name, Pages, complaints_of, valid
+from controlpanel.api.base import (
+    OPERATOR,
+    VIEWER,
+    Complaint,
+    Id,
+    Input,
+    Invalid,
+    Name,
+    NodeName,
+    Pages,
+    complaints_of,
+    valid,
+)
+from controlpanel.api.nodes import node_called
 from controlpanel.errors import Refused
 from controlpanel.llama.fitting import Replanning
 from controlpanel.llama.settings import Settings, complaints
 from servers.forms import ProfileForm
+from servers.forms.nodes import TakeForm
 from servers.forms.settings import as_typed
 from servers.importing import Candidate, candidates
 from servers.models import Build, Profile
@@ -114,6 +128,19 @@ def change_profile(request: Request, name: Name, changes: ProfileChanges) -> Pro
 def clone_profile(request: Request, name: Name, changes: ProfileChanges) -> Any:
     """An operator has to leave out what only an admin may set."""
     return Status(201, _saved(_form(request, changes, profile_called(name), clone=True)))
+
+
+class Destination(Input):
+    node: NodeName
+    name: str = Field("", description="The profile's own name moves it")
+    build: Id | None = None
+
+
+@router.post("/profiles/{name}/copy", response={201: shapes.Profile}, **OPERATOR)
+def take_profile(request: Request, name: Name, destination: Destination) -> Any:
+    """To another node, for which it is planned anew."""
+    form = TakeForm(destination.given | {"node": node_called(destination.node).pk}, profile_called(name))
+    return Status(201, profile_called(valid(form).take(request.user)[0].name))
 
 
 class Preview(Schema):

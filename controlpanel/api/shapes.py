@@ -22,6 +22,12 @@ class Node(Schema):
     address: str
     notes: str
     is_trusted: bool = Field(description="With the Hub token")
+    is_draining: bool
+    is_linked: bool
+    hourly_price: float | None
+    idle_minutes: int
+    release: str = Field("", validation_alias="status.release")
+    link_trouble: str = Field("", validation_alias="link.trouble")
     seen_at: datetime | None = Field(None, validation_alias="status.seen_at")
     problem: str = Field("", validation_alias="status.problem")
     hardware: Hardware | None
@@ -34,6 +40,30 @@ class Stray(Schema):
     name: str
     state: str
     pid: int | None
+
+
+class Alert(Schema):
+    id: int
+    node: Named
+    kind: str
+    title: str = Field(validation_alias="ailment.title")
+    message: str = Field(validation_alias="sentence")
+    advice: str = Field(validation_alias="ailment.advice")
+    began_at: datetime
+    ended_at: datetime | None
+    dismissed_by: Named | None
+
+
+class Bill(Schema):
+    node: Named
+    seconds: float
+    idle_seconds: float
+    cost: float
+    idle_cost: float
+    generated_tokens: int
+    read_tokens: int
+    per_million_generated: float | None
+    per_million_tokens: float | None
 
 
 class Run(Schema):

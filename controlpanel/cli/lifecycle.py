@@ -4,15 +4,19 @@ import time
 
 import click
 
+from controlpanel import pod
 from controlpanel.cli import panel
 from controlpanel.errors import Refused
 from controlpanel.files import try_lock
-from controlpanel.paths import DataDir
+from controlpanel.link import DEFAULT_PORT
+from controlpanel.paths import LOCAL_NODE, DataDir
 
-LOCAL_NODE = "local"
-DEFAULT_PORT = 8910
-
-host_option = click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 opens it to the network.")
+host_option = click.option(
+    "--host",
+    default="0.0.0.0" if pod.own_id() else "127.0.0.1",  # only RunPod's proxy leads to a pod
+    show_default=True,
+    help="0.0.0.0 opens it to the network.",
+)
 port_option = click.option("--port", default=DEFAULT_PORT, show_default=True, type=click.IntRange(0, 65535))
 
 
@@ -30,7 +34,7 @@ def up(demo: bool, host: str, port: int) -> None:
 @click.command()
 def down() -> None:
     """Stop everything, loaded models included."""
-    from controlpanel.launcher import up as launcher
+    from controlpanel.launcher import foreground
     from controlpanel.node.worker import stop_all_runs
 
     data = DataDir.current()
@@ -41,10 +45,12 @@ def down() -> None:
                 click.get_current_context().with_resource(lock)
             _ask_nodes_to_stop()
     finally:  # this machine's processes end even if the database is out of reach
-        launcher.stop(data)
+        foreground.stop(data)
         reports = stop_all_runs(data.node)
     if not panel.exists():
-        click.echo(f"There is no panel in {data.root}.")
+        click.echo(
+            "The node and its servers have stopped." if data.node.is_dir() else f"There is no panel in {data.root}."
+        )
         return
     from servers.models import Node, NodeStatus, Run
     from servers.sync import facts, orders

@@ -1,10 +1,8 @@
 """The panel's parts, one command each. `up` runs them all; Compose runs each in its own container."""
 
-import logging
 import os
 import signal
 import socket
-import sys
 import threading
 from typing import BinaryIO
 
@@ -12,10 +10,11 @@ import click
 
 from controlpanel import environment
 from controlpanel.cli import panel
-from controlpanel.cli.lifecycle import DEFAULT_PORT, LOCAL_NODE, host_option, port_option
+from controlpanel.cli.lifecycle import host_option, port_option
 from controlpanel.errors import Refused
 from controlpanel.files import try_lock, write_private
-from controlpanel.paths import DataDir
+from controlpanel.link import DEFAULT_PORT
+from controlpanel.paths import LOCAL_NODE, DataDir
 
 
 def _only_one(service: str) -> BinaryIO:
@@ -60,10 +59,12 @@ def web(host: str, port: int, fd: int | None) -> None:
     # Open to a network, it has names that we cannot know, unless we are told them. No link is built from one.
     if not environment.text("LLAMAYARD_ALLOWED_HOSTS"):
         os.environ["LLAMAYARD_ALLOWED_HOSTS"] = web_port.getsockname()[0] if listener.is_private(web_port) else "*"
+    environment.assume_pod_url(web_port.getsockname()[1])
     panel.connect()
     from controlpanel.web import serve
 
     with _only_one("web"):
+        DataDir.current().lock("web").write_text(listener.likely_url(web_port))  # for `node add`
         serve(web_port)
 
 
@@ -75,25 +76,11 @@ def sync() -> None:
         # From another thread, because the interrupted code may hold the event's own lock.
         signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
     panel.connect()
+    from controlpanel.watch.watchman import Watchman
     from servers.sync.loop import Sync
 
     with _only_one("sync"):
-        Sync().run(stopping)
-
-
-@click.group()
-def node() -> None:
-    """Be a node."""
-
-
-@node.command()
-@click.option("--name", default=LOCAL_NODE, show_default=True, help="As the panel knows it.")
-def run(name: str) -> None:
-    """Run the worker. Its servers go on running when it stops."""
-    from controlpanel.node import worker
-
-    logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(name)s: %(message)s")
-    sys.exit(worker.run(name, DataDir.current().node))
+        Sync(Watchman().look).run(stopping)
 
 
 @click.command()
@@ -119,4 +106,4 @@ def health(service: str, port: int, name: str) -> None:
         raise Refused(f"Nothing serves pages on port {port}." if service == "web" else f"{service} is not working.")
 
 
-COMMANDS = [prepare, web, sync, node, health]
+COMMANDS = [prepare, web, sync, health]

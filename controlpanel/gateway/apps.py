@@ -12,6 +12,6 @@ class GatewayConfig(AppConfig):
     name = "controlpanel.gateway"
 
     def ready(self) -> None:
-        for model in ("accounts.User", "accounts.ApiKey", "servers.Profile"):
+        for model in ("accounts.User", "accounts.ApiKey", "servers.Profile", "servers.Link"):
             post_save.connect(_renew_stamp, model)
             post_delete.connect(_renew_stamp, model)

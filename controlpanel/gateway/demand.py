@@ -61,6 +61,7 @@ def _summons_for(profile: Profile, yielding: Sequence[UUID]) -> Summons:
     if profile.run and profile.run.is_wanted:  # someone has just started it
         return Summons(profile, ())
     try:
+        revision.node.demand_open()
         revision.demand_startable()
         if revision.absent or not revision.build.is_ready:
             raise Refused("Its model or its build is not on the node yet. Start it once in the panel.")
@@ -77,15 +78,15 @@ def _summons_for(profile: Profile, yielding: Sequence[UUID]) -> Summons:
 
 
 def _demand_willing(profile: Profile, asked_at: datetime, *, is_lent: bool) -> None:
-    run = profile.run
+    run, now = profile.run, timezone.now()  # a moment after now is from before the clock was set back
     if profile.node.is_long_silent:
         raise ApiError(503, "node_offline", f"{profile} is on the node {profile.node}, which is offline.")
     if run and run.is_wanted:
         return
     if run and run.state == State.FAILED and run.ended_at and run.revision_id == profile.current_id:
-        if run.ended_at > min(asked_at, timezone.now() - REST_AFTER_FAILURE):
+        if now >= run.ended_at > min(asked_at, now - REST_AFTER_FAILURE):
             raise _cannot_start(profile, run.detail)
-    elif run and run.stop_requested_at and run.stop_requested_at > asked_at and not run.stop_reason:
+    elif run and run.stop_requested_at and now >= run.stop_requested_at > asked_at and not run.stop_reason:
         raise ApiError(503, "model_not_running", f"{run.stopped_by or 'Someone'} stopped {profile}.")
     if not (profile.starts_on_demand or is_lent):
         message = f"{profile} is not running (it is {profile.state}). Start it in the panel, or let it start on demand."

@@ -13,7 +13,7 @@ from yarl import URL
 from controlpanel.accounts.models import ApiKey, User, digest
 from controlpanel.gateway.errors import ApiError
 from controlpanel.protocol import State
-from servers.models import Profile, Run
+from servers.models import Link, Profile, Run
 
 MOST_NAMED = 50  # models, in an error
 
@@ -66,13 +66,26 @@ class Server:
     key: str = field(default="", repr=False)
     slots: float = math.inf
     is_online: bool = True
+    node: int | None = None
+    link: str = ""  # its node's name, if that is the way to it
+    is_shirked: bool = False  # its node is draining
 
     @classmethod
     def of(cls, run: Run) -> Self:
         """Ready by the last state heard of, even from a silent node: requests go on while `sync` or Redis restarts."""
         is_ready = run.state == State.RUNNING and run.port
         url = URL.build(scheme="http", host=run.spec["host"], port=run.port) if is_ready and run.spec else None
-        return cls(run.pk, str(run.profile or run), url, run.key, run.slots or math.inf, run.node.is_online)
+        node, name, slots = run.node, str(run.profile or run), run.slots or math.inf
+        link = node.name if node.is_linked else ""
+        return cls(run.pk, name, url, run.key, slots, node.is_online, node.pk, link, node.is_draining)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Of a node's link."""
+
+    key: str
+    url: str  # to dial, if the panel is to
 
 
 @dataclass(frozen=True)
@@ -96,9 +109,14 @@ class Entry:
 
 class Directory:
     def __init__(
-        self, entries: Sequence[Entry] = (), callers: Mapping[str, Caller] = {}, draining: Iterable[UUID] = ()
+        self,
+        entries: Sequence[Entry] = (),
+        callers: Mapping[str, Caller] = {},
+        draining: Iterable[UUID] = (),
+        links: Mapping[str, Terms] = {},
     ) -> None:
         self.entries = entries
+        self.links = links  # by the node's name
         self.callers = callers  # by the digest of their keys
         self.keys = {caller.key: caller for caller in callers.values()}
         self.draining = frozenset(draining)
@@ -112,7 +130,7 @@ class Directory:
     @classmethod
     def load(cls) -> Self:
         """The Runs come in one query, so a restart is never seen as only its stop."""
-        live = Run.objects.servers().live().select_related("node__status", "profile")
+        live = Run.objects.servers().live().select_related("node__status", "node__link", "profile")
         runs = list(live.defer("result", "command", "predicted", "node__status__hardware"))
         servers = {
             run.profile_id: Server.of(run)
@@ -120,9 +138,15 @@ class Directory:
             if run.is_wanted and (run.state == State.RUNNING or not run.node.is_long_silent)
         }
         return cls(
-            [Entry.of(profile, servers.get(profile.pk)) for profile in Profile.objects.all()],
+            [Entry.of(profile, servers.get(profile.pk)) for profile in Profile.objects.defer("system_prompt")],
             {key.digest: Caller.of(key) for key in ApiKey.objects.unrevoked().select_related("user")},
             [run.pk for run in runs if run.is_draining],
+            {
+                link.node.name: Terms(
+                    link.key, link.url if link.is_dialled and (link.key or link.awaits_machine) else ""
+                )
+                for link in Link.objects.select_related("node")
+            },
         )
 
     def caller(self, secret: str) -> Caller:

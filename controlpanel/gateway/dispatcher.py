@@ -176,7 +176,8 @@ class Dispatcher:
             return None
         ready = [server for server in ticket.servers if server.url]
         heard_from = [server for server in ready if server.is_online] or ready
-        free = [server for server in heard_from if self._has_room(server, ticket, now)]
+        willing = [server for server in heard_from if not server.is_shirked] or heard_from
+        free = [server for server in willing if self._has_room(server, ticket, now)]
         if len(free) < 2:
             return free[0] if free else None
         last = self._last_server.get(_habit(ticket))  # which has this caller's prompt in its cache

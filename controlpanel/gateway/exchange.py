@@ -7,14 +7,13 @@ from typing import Self
 
 import aiohttp
 
-from controlpanel.gateway import upstream
 from controlpanel.gateway.dialects import Route
 from controlpanel.gateway.directory import Caller, Server
 from controlpanel.gateway.dispatcher import Ticket
 from controlpanel.gateway.errors import ApiError, ClientLeft
 from controlpanel.gateway.ledger import Line
 from controlpanel.gateway.models import Outcome
-from controlpanel.gateway.switchboard import allowances, dispatcher, ledger, lookout
+from controlpanel.gateway.switchboard import allowances, dispatcher, ledger, links, lookout, upstream
 from controlpanel.gateway.tally import Tally
 
 MOST_REFUSALS = 3  # of a connection, by one server
@@ -122,6 +121,7 @@ class Exchange:
                 key_id=self.caller.key,
                 via=self.caller.via,
                 model=self.model,
+                node_id=self.server.node if hasattr(self, "server") else None,
                 route=self.route.path,
                 outcome=outcome,
                 status=error.status if isinstance(error, ApiError) else self.status,
@@ -151,4 +151,6 @@ class Exchange:
 async def _failure_of(server: Server) -> ApiError:
     is_wanted = server.run in (await lookout.current()).servers
     message = f"The connection to {server.name} failed." if is_wanted else f"Someone stopped {server.name}."
+    if is_wanted and server.link and server.link not in links.held:
+        message += f" The link to its node, {server.link}, is down."
     return ApiError(502, "upstream_failed", message)

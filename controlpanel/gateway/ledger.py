@@ -27,6 +27,7 @@ class Line(NamedTuple):
     key_id: int | None
     via: str
     model: str
+    node_id: int | None
     route: str
     outcome: str
     status: int | None

@@ -8,6 +8,7 @@ from typing import Any
 from django.db import models, transaction
 
 from controlpanel.accounts.models import ApiKey, User
+from servers.models import Node
 
 KEPT_CALLS = 100_000
 LOOKED_AT = 5000
@@ -26,6 +27,7 @@ class Spending(models.Model):
 
     user = models.ForeignKey(User, models.DO_NOTHING, null=True, db_constraint=False, db_index=False, related_name="+")
     key = models.ForeignKey(ApiKey, models.DO_NOTHING, null=True, db_constraint=False, db_index=False, related_name="+")
+    node = models.ForeignKey(Node, models.DO_NOTHING, null=True, db_constraint=False, db_index=False, related_name="+")
     via = models.CharField(max_length=100)  # the key's name then, or "chat"
     model = models.CharField(max_length=200, blank=True)  # the profile that answered, or else the name asked for
     cached_tokens = models.PositiveBigIntegerField(default=0)
@@ -55,7 +57,9 @@ class Calls(models.QuerySet["Call"]):
         self.bulk_create(calls)
         days: dict[tuple[Any, ...], Use] = {}
         for call in calls:
-            who = {"day": call.at.date(), "user_id": call.user_id, "key_id": call.key_id, "model": call.model}
+            who = {name: getattr(call, name) for name in ("user_id", "key_id", "model", "node_id")} | {
+                "day": call.at.date()
+            }
             if (same := tuple(who.values())) not in days:
                 days[same] = Use.objects.filter(**who).first() or Use(**who)
             days[same].add(call)
@@ -98,7 +102,7 @@ class Uses(models.QuerySet["Use"]):
 
 
 class Use(Spending):
-    """One day of one key on one model. These are kept for good."""
+    """One day of one key on one model and node. These are kept for good."""
 
     day = models.DateField(db_index=True)
     requests = models.PositiveBigIntegerField(default=0)  # without those over a limit

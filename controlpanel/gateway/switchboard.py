@@ -6,17 +6,28 @@ from contextlib import asynccontextmanager
 
 from django.utils import timezone
 
-from controlpanel.gateway import upstream
+from controlpanel.gateway import bulletin
 from controlpanel.gateway.allowances import Allowances
 from controlpanel.gateway.database import in_background
+from controlpanel.gateway.directory import Directory
 from controlpanel.gateway.dispatcher import Dispatcher
 from controlpanel.gateway.ledger import Ledger
+from controlpanel.gateway.links import Links
 from controlpanel.gateway.lookout import Lookout
 from controlpanel.gateway.models import Use
 from controlpanel.gateway.steward import Steward
+from controlpanel.gateway.upstream import Upstream
+
+
+def _learn(directory: Directory) -> None:
+    links.learn(directory)
+    dispatcher.learn(directory)
+
 
 dispatcher = Dispatcher()
-lookout = Lookout(dispatcher.learn)
+lookout = Lookout(_learn)
+links = Links(lookout)
+upstream = Upstream(links)
 allowances = Allowances()
 ledger = Ledger()
 
@@ -24,11 +35,13 @@ ledger = Ledger()
 @asynccontextmanager
 async def running() -> AsyncIterator[None]:
     allowances.recall(await in_background(lambda: list(Use.objects.spent_on(timezone.now().date()))))
-    chores = [asyncio.create_task(chore) for chore in (Steward(dispatcher, lookout).run(), ledger.run())]
+    duties = (Steward(dispatcher, lookout).run(), ledger.run(), bulletin.keep_posting(dispatcher))
+    chores = list(map(asyncio.create_task, duties))
     try:
         yield
     finally:
         for chore in chores:
             chore.cancel()
+        links.close()
         await upstream.close()
         await ledger.write()

@@ -1,12 +1,13 @@
 """Connections to llama-servers."""
 
 import socket
+from typing import Any
 
 import aiohttp
 
+from controlpanel.gateway import tunnel
 from controlpanel.gateway.directory import Server
-
-_sessions: dict[bool, aiohttp.ClientSession] = {}
+from controlpanel.gateway.links import Links
 
 
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -19,32 +20,38 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return made
 
 
-def _session(*, for_streams: bool) -> aiohttp.ClientSession:
-    """llama-server sometimes drops a connection that is reused straight after a stream, but never after other replies.
+class Upstream:
+    def __init__(self, links: Links) -> None:
+        self.links = links
+        self.sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
 
-    It ends an idle one after 5 s, and until then that holds one of its threads.
-    """
-    if for_streams not in _sessions:
-        reuse = {"force_close": True} if for_streams else {"keepalive_timeout": 1}
-        _sessions[for_streams] = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, socket_factory=_probing_socket, **reuse),
-            # It sends nothing at all while it reads a prompt, which can take minutes.
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=5),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=["Accept-Encoding", "Accept", "User-Agent"],
-        )
-    return _sessions[for_streams]
+    def _session(self, *, for_streams: bool, is_linked: bool) -> aiohttp.ClientSession:
+        """llama-server sometimes drops a connection that is reused straight after a stream, but never after others.
 
+        It ends an idle one after 5 s, and until then that holds one of its threads.
+        """
+        if (kind := (for_streams, is_linked)) not in self.sessions:
+            pool: dict[str, Any] = {"limit": 0} | ({"force_close": True} if for_streams else {"keepalive_timeout": 1})
+            self.sessions[kind] = aiohttp.ClientSession(
+                connector=tunnel.Tunnel(self.links, **pool)
+                if is_linked
+                else aiohttp.TCPConnector(socket_factory=_probing_socket, **pool),
+                # It sends nothing at all while it reads a prompt, which can take minutes.
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=5),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                auto_decompress=False,
+                skip_auto_headers=["Accept-Encoding", "Accept", "User-Agent"],
+            )
+        return self.sessions[kind]
 
-async def close() -> None:
-    while _sessions:
-        await _sessions.popitem()[1].close()
+    async def close(self) -> None:
+        while self.sessions:
+            await self.sessions.popitem()[1].close()
 
-
-async def post(server: Server, path: str, body: bytes, *, streams: bool) -> aiohttp.ClientResponse:
-    """With none of the caller's headers. Closing the response is what frees the server's slot."""
-    assert server.url, "only a server that is ready is given a request"
-    headers = {"Authorization": f"Bearer {server.key}", "Content-Type": "application/json"}
-    url = server.url.with_path(path, encoded=True)
-    return await _session(for_streams=streams).post(url, data=body, headers=headers, allow_redirects=False)
+    async def post(self, server: Server, path: str, body: bytes, *, streams: bool) -> aiohttp.ClientResponse:
+        """With none of the caller's headers. Closing the response is what frees the server's slot."""
+        assert server.url, "only a server that is ready is given a request"
+        headers = {"Authorization": f"Bearer {server.key}", "Content-Type": "application/json"}
+        url = (tunnel.url_of(server) if server.link else server.url).with_path(path, encoded=True)
+        session = self._session(for_streams=streams, is_linked=bool(server.link))
+        return await session.post(url, data=body, headers=headers, allow_redirects=False)

@@ -31,3 +31,16 @@ def local_url(listener: socket.socket) -> str:
     if address.is_unspecified:
         address = ipaddress.ip_address("::1" if address.version == 6 else "127.0.0.1")
     return f"http://[{address}]:{port}" if address.version == 6 else f"http://{address}:{port}"
+
+
+def likely_url(listener: socket.socket) -> str:
+    """For another machine. Of several addresses it is a guess."""
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        import psutil
+
+        own = (
+            each.address for card in psutil.net_if_addrs().values() for each in card if each.family == socket.AF_INET
+        )
+        return f"http://{next((each for each in own if not each.startswith('127.')), '127.0.0.1')}:{port}"
+    return local_url(listener)

@@ -1,5 +1,6 @@
 """A Redis of the panel's own: on a socket that only this user can open, and saving nothing to disk."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -20,6 +21,7 @@ def command(data: DataDir) -> list[str]:
         "loglevel": "warning",
         "save": "",
         "hz": "2",
+        "client-output-buffer-limit": "normal 128mb 0 0",  # a node could ask and never read
     }
     return [_program(data), *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
 
@@ -33,13 +35,20 @@ def answers(data: DataDir) -> bool:
         return probe.connect_ex(str(data.redis_socket)) == 0
 
 
+def _has_acls(program: str) -> bool:
+    """For channels too, which came with 6.2."""
+    said = re.search(rb"v=(\d+)\.(\d+)", subprocess.run([program, "--version"], capture_output=True).stdout)
+    return not said or (int(said[1]), int(said[2])) >= (6, 2)
+
+
 def _program(data: DataDir) -> str:
     prefix = data.tools / "valkey"
     installed = prefix / "bin" / "valkey-server"
-    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
-        return found
+    for found in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
+        if _has_acls(found):
+            return found
     if not installed.exists():
-        print("There is no Redis on PATH. Installing Valkey, a Redis, from conda-forge.", flush=True)
+        print("There is no Redis 6.2 or newer on PATH. Installing Valkey, a Redis, from conda-forge.", flush=True)
         shutil.rmtree(prefix, ignore_errors=True)
         # In a process of its own, as the installer's memory would otherwise stay with `up` for good.
         if subprocess.run([sys.executable, "-P", "-m", "controlpanel.conda", prefix, "valkey-server"]).returncode:

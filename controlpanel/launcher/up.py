@@ -3,72 +3,38 @@
 import contextlib
 import http.client
 import os
-import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
-from types import FrameType
 from urllib.parse import urlsplit
 
 from controlpanel import environment
 from controlpanel.errors import Refused
-from controlpanel.files import is_locked, try_lock
-from controlpanel.launcher import listener, private_redis, services
-from controlpanel.launcher.services import Service, Services
-from controlpanel.paths import DataDir
-
-LLAMAYARD = [sys.executable, "-P", "-m", "controlpanel"]
-DOWN = signal.SIGUSR1  # how `down` tells the launcher that the models have been seen to
+from controlpanel.launcher import listener, private_redis
+from controlpanel.launcher.foreground import LLAMAYARD, Foreground, Interrupted
+from controlpanel.launcher.services import Service
 
 
-def _roll(data: DataDir) -> Path:
-    return data.runtime / "services.json"
-
-
-class Interrupted(Exception):
-    pass
-
-
-class Launcher:
-    def __init__(self, data: DataDir) -> None:
-        self.data = data
-        self.services = Services(_roll(data))
-        self.signal: int | None = None
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMAYARD_ADMIN_")}
-        self.env["LLAMAYARD_DATA_DIR"] = str(data.root)
+class Launcher(Foreground):
+    subject, command = "The panel", "llamayard up"
 
     def run(self, host: str, port: int, *, demo: bool) -> None:
-        public = environment.public_url()
-        self.data.create()
-        lock = try_lock(self.data.lock("up"))
-        if lock is None:
-            address = self.data.lock("up").read_text()
-            raise Refused(f"Llamayard is already up on {self.data.root}, at {address}. `llamayard down` stops it.")
-        services.end_orphans(_roll(self.data))
-        with lock, listener.listen(host, port) as web_port:
+        environment.public_url()
+        if (self.data.node / "link.json").exists():
+            raise Refused(f"{self.data.root} belongs to a node. `llamayard node run` starts that.")
+        with self.in_charge(), listener.listen(host, port) as web_port, contextlib.suppress(Interrupted):
+            environment.assume_pod_url(web_port.getsockname()[1])
             local = listener.local_url(web_port)
-            url = public.geturl() if public else local
-            self.data.lock("up").write_text(url)
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, DOWN):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    signal.signal(number, self._note_signal)
-            try:
-                with contextlib.suppress(Interrupted):
-                    welcome = self._start(web_port.fileno(), local, url)
-                    print(f"Llamayard is up at {url}\nIts data is in {self.data.root}", flush=True)
-                    if not listener.is_private(web_port) and not url.startswith("https:"):
-                        print("It is open to the network without TLS. docs/operation.md says how to add that.")
-                    print(welcome, end="", flush=True)
-                    self._tend(self._start_demo(url) if demo else None, welcome)
-            finally:
-                self.services.stop()
-        with contextlib.suppress(OSError):  # after a hang-up there is no terminal
-            print(self._farewell())
-
-    def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        self.signal = number
+            url = public.geturl() if (public := environment.public_url()) else local
+            self.env["LLAMAYARD_PUBLIC_URL"] = url if public else ""
+            self.data.lock("up").write_text(f"at {url}")
+            welcome = self._start(web_port.fileno(), local, url)
+            print(f"Llamayard is up at {url}\nIts data is in {self.data.root}", flush=True)
+            self.warn_of_fleeting_data()
+            if not listener.is_private(web_port) and not url.startswith("https:"):
+                print("It is open to the network without TLS. docs/operation.md says how to add that.")
+            print(welcome, end="", flush=True)
+            self._tend(self._start_demo(url) if demo else None, welcome)
 
     def _start(self, descriptor: int, local: str, url: str) -> str:
         """Returns what `prepare` has to say: the set-up link, if there is no admin."""
@@ -78,7 +44,7 @@ class Launcher:
         prepared = subprocess.run(
             [*LLAMAYARD, "prepare", "--url", url], env=os.environ | self.env, stdout=subprocess.PIPE, text=True
         )
-        self._pause(0)
+        self.pause(0)
         if prepared.returncode:
             raise Refused("Llamayard did not start.")
         self.services.start("web", Service([*LLAMAYARD, "web", "--fd", str(descriptor)], self.env, [descriptor]))
@@ -93,7 +59,7 @@ class Launcher:
         while not ready():
             if self.services.has_died(name) or time.monotonic() > deadline:
                 raise Refused(f"{name} did not start. {advice}")
-            self._pause(0.01)
+            self.pause(0.01)
 
     def _start_demo(self, url: str) -> subprocess.Popen[bytes]:
         return subprocess.Popen([*LLAMAYARD, "demo", "--url", url], env=self.env, start_new_session=True)
@@ -101,7 +67,7 @@ class Launcher:
     def _tend(self, demo: subprocess.Popen[bytes] | None, welcome: str) -> None:
         try:
             while True:
-                self._pause(0.25)
+                self.pause(0.25)
                 self.services.tend()
                 if demo and demo.poll() is not None:
                     demo = None
@@ -109,23 +75,6 @@ class Launcher:
         finally:
             if demo:
                 demo.terminate()
-
-    def _pause(self, seconds: float) -> None:
-        time.sleep(seconds)
-        if self.signal:
-            raise Interrupted
-
-    def _farewell(self) -> str:
-        if self.signal == DOWN:
-            return "Stopped by `llamayard down`."
-        from controlpanel.node.store import running_servers
-
-        if names := running_servers(self.data.node):
-            return (
-                f"\nThe panel has stopped. Loaded models are still running: {', '.join(names)}.\n"
-                "`llamayard up` takes them over again, and `llamayard down` stops them."
-            )
-        return "\nThe panel has stopped. No model was running."
 
 
 def serves_pages(url: str, timeout: float = 1) -> bool:
@@ -137,17 +86,3 @@ def serves_pages(url: str, timeout: float = 1) -> bool:
         return False
     finally:
         connection.close()
-
-
-def stop(data: DataDir) -> None:
-    """End the launcher and its children, but no Run."""
-    deadline = time.monotonic() + 4 * services.PATIENCE
-    told = False
-    while is_locked(data.lock("up")):
-        if time.monotonic() > deadline:
-            raise Refused("`llamayard up` does not stop. End its process, and then run `llamayard down` again.")
-        if not told and (pid := services.alive(_roll(data)).get("up")):
-            os.kill(pid, DOWN)
-            told = True
-        time.sleep(0.05)
-    services.end_orphans(_roll(data))

@@ -119,10 +119,12 @@ def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
     listed = ((process.pid, process.usedGpuMemory) for process in (*(graphics or ()), *(compute or ())))
     memory = {pid: used if (used or 0) < ABSURD_BYTES else None for pid, used in listed}
     largest = sorted(memory, key=lambda pid: memory[pid] or 0, reverse=True)[:64]
-    return tuple(GpuProcess(pid=pid, name=_process_name(pid), memory=memory[pid]) for pid in largest if pid < 2**31)
+    return tuple(_process(pid, memory[pid]) for pid in largest if pid < 2**31)
 
 
-def _process_name(pid: int) -> str:
+def _process(pid: int, memory: int | None) -> GpuProcess:
+    """Never with its arguments, which may hold someone's secret."""
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).name()
-    return ""
+        found = psutil.Process(pid)
+        return GpuProcess(pid=pid, memory=memory, name=found.name(), user=found.username())
+    return GpuProcess(pid=pid, memory=memory)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from controlpanel import pod
 from controlpanel.node.cgroups import Cgroups, Quota
 from controlpanel.node.gpus import Nvml
 from controlpanel.paths import models_folder
@@ -25,13 +26,17 @@ class Sampler:
         self.host_cpus = psutil.cpu_count() or 1
         self.host_cores = psutil.cpu_count(logical=False) or self.host_cpus
         self._last_cpu: tuple[float, float] | None = None  # when, and the container's CPU seconds by then
+        self._last_swap: tuple[float, int] | None = None
         self._models = models_folder(home)
+        self._fleeting = {folder for folder in (home, self._models) if pod.is_on_container_disk(folder)}
+        self._started_at = _boot_clock() - _age_of_first_process()
         self._survey()
 
     def _survey(self) -> None:
         self._surveyed_at = time.monotonic()
         self._on_path = shutil.which("llama-server")
         self._backend_without_cuda = _backend_without_cuda()
+        self._has_swap = psutil.swap_memory().total > 0
         self._has_quota = self.cgroups.quota() is not None
         self._has_memory_limit = self.cgroups.memory(psutil.virtual_memory().total) is not None
 
@@ -53,15 +58,32 @@ class Sampler:
             ram_total=container.limit if container else host.total,
             ram_used=container.used if container else max(0, host.total - host.available),
             host_ram=host.total,
-            disk=_disk(self.home),
-            models_disk=_disk(self._models),
+            disk=self._disk(self.home),
+            models_disk=self._disk(self._models),
             driver=self.nvml.driver,
             cuda=self.nvml.cuda,
             gpus=gpus,
             gpu_problem=self.nvml.problem,
             llama_server_on_path=self._on_path,
             likely_backend=Backend.CUDA if gpus else self._backend_without_cuda,
+            swap_rate=self._swap_rate() if self._has_swap else 0,
+            uptime=_boot_clock() - self._started_at,
+            pod=pod.own_id(),
         )
+
+    def _swap_rate(self) -> float:
+        swap, now = psutil.swap_memory(), time.monotonic()
+        then, moved_then = self._last_swap or (now - 1, swap.sin + swap.sout)
+        self._last_swap = (now, swap.sin + swap.sout)
+        return max(0, swap.sin + swap.sout - moved_then) / max(now - then, 0.1)
+
+    def _disk(self, folder: Path) -> Disk | None:
+        """Of the file system that holds it, or would."""
+        try:
+            usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
+            return Disk(path=str(folder), total=usage.total, free=usage.free, is_fleeting=folder in self._fleeting)
+        except (OSError, ValueError):  # some network file systems claim exabytes
+            return None
 
     def _allowed_cpus(self) -> set[int]:
         return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(self.host_cpus))
@@ -84,13 +106,16 @@ class Sampler:
         return max(0, min(100, 100 * (quota.seconds_used - used_then) / (now - then) / quota.cpus))
 
 
-def _disk(folder: Path) -> Disk | None:
-    """Of the file system that holds it, or would."""
+def _boot_clock() -> float:
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+def _age_of_first_process() -> float:
+    """In a container that is the container's age, and so the time for which a pod has been paid."""
     try:
-        usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
-        return Disk(path=str(folder), total=usage.total, free=usage.free)
-    except (OSError, ValueError):  # some network file systems claim exabytes
-        return None
+        return max(0, _boot_clock() - (psutil.Process(1).create_time() - psutil.boot_time()))
+    except psutil.Error:
+        return _boot_clock()
 
 
 def _backend_without_cuda() -> Backend:

@@ -1,9 +1,11 @@
 """Sends the node's report: at once when a Run changes, and with fresh hardware figures every second."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Iterator
+from importlib.metadata import version
 
 from redis import Redis, RedisError
 
@@ -12,6 +14,8 @@ from controlpanel.node.supervisor import Snapshot, Supervisor
 from controlpanel.protocol import MAX_RESULT_BYTES, REPORT_LIFETIME, Hardware, NodeKeys, Report, RunReport
 
 STALE_AFTER = 10  # seconds. If the supervisor is stuck, on a dead mount say, silence is truer than old news.
+
+logger = logging.getLogger(__name__)
 
 
 class Reporter:
@@ -23,6 +27,8 @@ class Reporter:
         self.claim = claim
         self.wake = threading.Event()
         self.born = time.monotonic()
+        self.release = version("llamayard")
+        self.advice: bytes | None = None
 
     def serve(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
@@ -38,12 +44,16 @@ class Reporter:
 
     def _send(self, snapshot: Snapshot, hardware: Hardware) -> None:
         uptime = time.monotonic() - self.born
-        report = Report(uptime=uptime, digest=snapshot.digest, hardware=hardware, runs=tuple(_that_fit(snapshot.runs)))
+        runs = tuple(_that_fit(snapshot.runs))
+        report = Report(release=self.release, uptime=uptime, digest=snapshot.digest, hardware=hardware, runs=runs)
         with contextlib.suppress(RedisError), self.redis.pipeline(transaction=False) as pipeline:
             pipeline.set(self.keys.report, report.model_dump_json(exclude_none=True), ex=REPORT_LIFETIME)
             pipeline.set(self.keys.claim, self.claim, ex=REPORT_LIFETIME)
             pipeline.publish(self.keys.notices, "report")
-            pipeline.execute()
+            pipeline.get(self.keys.advice)
+            earlier, self.advice = self.advice, pipeline.execute()[-1]
+            if self.advice and self.advice != earlier:
+                logger.error("The panel says: %s", self.advice.decode(errors="replace"))
 
 
 def _that_fit(runs: tuple[RunReport, ...]) -> Iterator[RunReport]:

@@ -88,6 +88,16 @@ class Store:
         return JobRun(folder, record, self.machine)
 
 
+def whereabouts(home: Path, run: UUID) -> tuple[str, int] | None:
+    """Where a server listens, if it has proved that the port is its own. It needs no worker."""
+    try:
+        record = Record.load(home / "runs" / str(run) / RECORD)
+    except (OSError, ValueError):
+        return None
+    spec, is_up = record.order.spec, record.state in (State.RUNNING, State.STOPPING)
+    return (spec.host, record.port) if isinstance(spec, ServerSpec) and record.port and is_up else None
+
+
 def running_servers(home: Path) -> list[str]:
     """The names of the servers whose processes are alive. It needs no worker."""
     runs = Store(Machine(home, Nvml())).load_runs().values()

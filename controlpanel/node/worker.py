@@ -12,6 +12,9 @@ from typing import Any
 
 from celery import bootsteps
 from celery.exceptions import SecurityWarning
+from celery.worker.consumer import Consumer
+from celery.worker.state import maybe_shutdown
+from kombu import Queue
 from redis import Redis, RedisError
 
 from controlpanel import broker
@@ -69,6 +72,12 @@ class Node:
             os._exit(1)
 
 
+class Persistent(Consumer):
+    def ensure_connected(self, conn: Any) -> Any:
+        """Celery's own pauses grow to 30 s, for which a node whose link has healed would take no orders."""
+        return conn.ensure_connection(interval_start=0.5, interval_step=0, interval_max=0.5, callback=maybe_shutdown)
+
+
 def _claim(redis: Redis, keys: NodeKeys, home: Path) -> str:
     """Two workers under one name would both obey each order."""
     path = home / "id"
@@ -108,10 +117,12 @@ def run(name: str, home: Path) -> int:
         node.supervisor.hand_over(Grant.model_validate_json(text))
 
     app.steps["worker"].add(Threads)
+    app.conf.task_queues = [Queue(keys.queue, no_declare=True)]  # declaring writes a key that is not the node's
     with lock:
         worker = app.Worker(
             hostname=f"llamayard@{name}",
             queues=[keys.queue],
+            consumer_cls=Persistent,
             pool_cls="solo",
             concurrency=1,
             loglevel="ERROR",

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from controlpanel import pod
 from controlpanel.protocol.base import Amount, Backend, Bytes, Count, Message, Name, PathText, Sentence
 
 
@@ -11,6 +12,11 @@ class GpuProcess(Message):
     pid: Count
     name: Name = ""
     memory: Bytes | None = None
+    user: Name = ""
+
+    def __str__(self) -> str:
+        """In a container, the driver lists the host's pids, which cannot be looked up."""
+        return (f"{self.name} of {self.user}" if self.user else self.name) or "a process outside the node's sight"
 
 
 class Gpu(Message):
@@ -34,10 +40,15 @@ class Disk(Message):
     path: PathText
     total: Bytes
     free: Bytes
+    is_fleeting: bool = False  # a pod's container disk
 
     @property
     def used(self) -> int:
         return self.total - self.free
+
+    @property
+    def fleeting_warning(self) -> str:
+        return pod.warning(self.path)
 
 
 class Hardware(Message):
@@ -58,6 +69,15 @@ class Hardware(Message):
     gpu_problem: Sentence = ""
     llama_server_on_path: PathText | None = None
     likely_backend: Backend = Backend.CPU
+    swap_rate: Amount | None = None  # bytes a second, in and out
+    uptime: Amount | None = None  # seconds since the machine, or the container, started
+    pod: Name = ""  # RunPod's id
+
+    @property
+    def disks(self) -> list[Disk]:
+        """Each file system once."""
+        found = [disk for disk in (self.models_disk, self.disk) if disk]
+        return found[:1] if len({disk.total for disk in found}) == 1 else found
 
     @property
     def thread_limit(self) -> int | None:

@@ -11,7 +11,7 @@ NOTICES = "llamayard:node:*:notices"
 
 @dataclass(frozen=True)
 class NodeKeys:
-    """One node's names share a prefix, so that one ACL pattern can cover them."""
+    """One node's names. Its ACL user gets these and no others."""
 
     node: str
 
@@ -42,6 +42,15 @@ class NodeKeys:
     def offsets(self) -> str:
         """A hash of how many bytes the panel holds of each Run's log. The node sends what comes after."""
         return self._name("offsets")
+
+    @property
+    def advice(self) -> str:
+        """Why the panel cannot use the node's reports. Its name and its plain text are the same in every version."""
+        return self._name("advice")
+
+    @property
+    def all(self) -> tuple[str, ...]:
+        return self.queue, self.report, self.claim, self.logs, self.offsets, self.advice
 
     @property
     def notices(self) -> str:

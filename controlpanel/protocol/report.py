@@ -76,6 +76,7 @@ class RunReport(Message):
 
 class Report(Message):
     version: Count = VERSION
+    release: Name = ""  # of Llamayard
     uptime: Amount  # makes each report differ from the one before
     digest: Name  # of the manifest that was last applied
     hardware: Hardware

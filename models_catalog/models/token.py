@@ -1,21 +1,7 @@
-import base64
-from typing import TYPE_CHECKING
-
 from django.db import models
-from django.utils.crypto import salted_hmac
 
-from controlpanel import environment
+from controlpanel import environment, sealing
 from controlpanel.accounts.models import Activity, User
-
-if TYPE_CHECKING:
-    from cryptography.fernet import Fernet
-
-
-def _cipher() -> "Fernet":
-    """Its key comes from the panel's secret key, so a copy of the database alone gives nothing away."""
-    from cryptography.fernet import Fernet
-
-    return Fernet(base64.urlsafe_b64encode(salted_hmac("llamayard.hub-token", "", algorithm="sha256").digest()))
 
 
 class HubToken(models.Model):
@@ -30,7 +16,7 @@ class HubToken(models.Model):
 
     @classmethod
     def keep(cls, token: str, by: User) -> None:
-        encrypted = _cipher().encrypt(token.encode()).decode()
+        encrypted = sealing.seal("hub-token", token)
         cls.objects.update_or_create(pk=1, defaults={"encrypted": encrypted, "saved_by": by})
         Activity.objects.record(by, "saved the Hub token")
 
@@ -50,10 +36,4 @@ class HubToken(models.Model):
         return environment.hub_token()
 
     def decrypt(self) -> str:
-        """Empty if the panel's secret key has changed since."""
-        from cryptography.fernet import InvalidToken
-
-        try:
-            return _cipher().decrypt(self.encrypted).decode()
-        except InvalidToken:
-            return ""
+        return sealing.unseal("hub-token", self.encrypted)

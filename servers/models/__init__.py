@@ -1,8 +1,9 @@
 from servers.models.build import Build
 from servers.models.copy import Copy
+from servers.models.link import Link
 from servers.models.node import Node, NodeStatus, Panel
 from servers.models.profile import Profile
 from servers.models.revision import Revision
 from servers.models.run import LIVE, UNKNOWN, Run
 
-__all__ = ["LIVE", "UNKNOWN", "Build", "Copy", "Node", "NodeStatus", "Panel", "Profile", "Revision", "Run"]
+__all__ = ["LIVE", "UNKNOWN", "Build", "Copy", "Link", "Node", "NodeStatus", "Panel", "Profile", "Revision", "Run"]

@@ -283,6 +283,14 @@ class Build(models.Model):
             raise Refused(f"{self} was not built from source.")
         return self._another(self.recipe(commit=self.commit, install_tools=install_tools, afresh=self.is_ready), by)
 
+    def repeat_on(self, node: Node, by: User | None) -> "Build":
+        """The same commit, for the back end that suits that node."""
+        backend = node.likely_backend.label
+        same = {name: getattr(self, name) for name in ("origin", "url", "ref", "name", "notes")}
+        kept = [option for option in self.options if backend == self.backend and "_ARCHITECTURES" not in option]
+        made = Build(node=node, backend=backend, options=kept, **same)
+        return Build.objects.all()._ask_for(made, made.recipe(commit=self.commit), by)
+
     def _another(self, recipe: BuildSpec, by: User | None) -> "Build":
         same = {name: getattr(self, name) for name in (*_RECIPE, "name", "notes")}
         return Build.objects.all()._ask_for(Build(**same), recipe, by)

@@ -2,14 +2,16 @@ from datetime import timedelta
 from functools import cached_property
 from uuid import UUID, uuid4
 
-from django.core.validators import RegexValidator
-from django.db import models
+from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
+from django.db import models, transaction
 from django.urls import reverse
 from django.utils import timezone
 
 from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
+from controlpanel.paths import LOCAL_NODE
 from controlpanel.protocol import Backend, Hardware, NodeKeys, RunReport
+from servers import notices
 
 
 class Panel(models.Model):
@@ -31,10 +33,20 @@ class Nodes(models.QuerySet["Node"]):
         nodes = {node.name.lower(): node for node in self.select_related("status")}
         if name is None and len(nodes) == 1:
             return nodes.popitem()[1]
-        if node := nodes.get((name or "local").strip().lower()):
+        if node := nodes.get((name or LOCAL_NODE).strip().lower()):
             return node
         asked = "Say which node." if name is None else f"There is no node called {name[:100]!r}."
         raise Refused(f"{asked} The nodes are: {', '.join(nodes) or 'none yet'}.")
+
+
+class Present(models.Manager["Node"]):
+    """A removed node keeps its row, since revisions, runs and costs name it. It is found only through those."""
+
+    def get_queryset(self) -> Nodes:
+        return Nodes(self.model, using=self._db).filter(removed_at=None)
+
+    def called(self, name: str | None) -> "Node":
+        return self.get_queryset().called(name)
 
 
 class Node(models.Model):
@@ -51,8 +63,25 @@ class Node(models.Model):
     is_trusted = models.BooleanField(
         "trusted with the Hub token", default=False, help_text="Otherwise it gets short-lived signed URLs."
     )
+    hourly_price = models.DecimalField(
+        "price an hour",
+        max_digits=9,
+        decimal_places=4,
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(0)],
+        help_text="For a rented machine. Its cost is counted from now on.",
+    )
+    idle_minutes = models.PositiveIntegerField(
+        "alert after idle minutes",
+        default=30,
+        validators=[MaxValueValidator(100_000)],
+        help_text="Only if it has a price. With 0 there is no such alert.",
+    )
+    is_draining = models.BooleanField(default=False, editable=False)
+    removed_at = models.DateTimeField(null=True, editable=False)
 
-    objects = Nodes.as_manager()
+    objects = Present()
 
     class Meta:
         ordering = ["name"]
@@ -61,7 +90,29 @@ class Node(models.Model):
         return self.name
 
     def get_absolute_url(self) -> str:
-        return reverse("servers:node", args=[self.name])
+        return reverse("servers:nodes") if self.removed_at else reverse("servers:node", args=[self.name])
+
+    @transaction.atomic
+    def drain(self, is_draining: bool, by: User | None) -> None:
+        if Node.objects.filter(pk=self.pk).exclude(is_draining=is_draining).update(is_draining=is_draining):
+            Activity.objects.record(by, "began to drain" if is_draining else "stopped draining", self)
+            notices.wake_sync()
+
+    def demand_open(self) -> None:
+        """To new work. It asks the database, as this row may have been read before someone pressed Drain."""
+        is_draining = Node.objects.filter(pk=self.pk).values_list("is_draining", flat=True).first()
+        if is_draining is None:
+            raise Refused("That node has been removed. Copy the profile to another.")
+        if is_draining:
+            raise Refused(f"{self} is draining, so it takes no new work. An admin can end that on its page.")
+
+    @property
+    def is_linked(self) -> bool:
+        return hasattr(self, "link")
+
+    @property
+    def state(self) -> str:
+        return "offline" if not self.is_online else "draining" if self.is_draining else "online"
 
     def trust(self, is_trusted: bool, by: User) -> None:
         if Node.objects.filter(pk=self.pk).exclude(is_trusted=is_trusted).update(is_trusted=is_trusted):
@@ -118,6 +169,7 @@ class NodeStatus(models.Model):
     hardware = models.JSONField(null=True)
     strays = models.JSONField(default=list)
     problem = models.TextField(blank=True)
+    release = models.CharField(max_length=200, blank=True)
 
     objects = NodeStatuses.as_manager()
 

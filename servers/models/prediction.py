@@ -10,6 +10,7 @@ class Prediction(Message):
     figures: tuple[Figures, ...]  # for each GPU in use, by its UUID or else its name, and then the host
     mapped: int = 0  # of the host's weights. The kernel counts a mapped file as cache, and so as free.
     doubts: tuple[str, ...] = ()
+    computes_in_ram: bool = False  # experts or layers
 
     @classmethod
     def of(cls, made: Estimate, doubts: tuple[str, ...]) -> Self:
@@ -19,6 +20,7 @@ class Prediction(Message):
             figures=tuple(Figures(place=key, weights=use.weights, kv=use.kv, compute=use.compute) for key, use in uses),
             mapped=0 if made.settings.given("no_mmap", "lock_in_ram", "direct_io") else made.host.weights,
             doubts=doubts,
+            computes_in_ram=made.weights_run_in_ram > 0,
         )
 
     def at(self, place: str) -> Figures:

@@ -1,5 +1,6 @@
 import re
 import secrets
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -7,6 +8,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator, RegexVa
 from django.db import models, transaction
 from django.db.models.functions import Lower
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.functional import cached_property
 
 from controlpanel import units
@@ -328,6 +330,7 @@ class Profile(models.Model):
             if existing.is_on_demand and not on_demand:  # from now on it is that person's to stop
                 self.runs.wanted().update(is_on_demand=False, started_by=by)
             return existing
+        revision.node.demand_open()
         jobs = list(revision.jobs_to_wait_for(by, force=force))
         stopping = revision.node.runs.servers().live().exclude(stop_requested_at=None).exclude(profile=self)
         # Its memory is spoken for from now on, unless a download or a build comes first.
@@ -340,12 +343,18 @@ class Profile(models.Model):
             key=secrets.token_urlsafe(32),
             started_by=by,
             is_on_demand=on_demand,
+            created_at=self._later_than_any_run(),
             predicted=expected and Prediction.of(expected.estimate, expected.doubts).model_dump(mode="json"),
         )
         run.waits_for.set([*jobs, *self.runs.live().exclude(pk=run.pk), *in_the_way(list(stopping), revision)])
         Activity.objects.record(by, "started", self, f"Revision {revision.number}.", via="a request" * on_demand)
         notices.wake_sync()
         return run
+
+    def _later_than_any_run(self) -> datetime:
+        """The latest Run speaks for the profile, so a clock that has been set back must not hide a new one."""
+        last = self.runs.values_list("created_at", flat=True).first()
+        return max(timezone.now(), last + timedelta(microseconds=1)) if last else timezone.now()
 
     def stop(self, by: User | None) -> None:
         self.runs.stop(by)

@@ -64,6 +64,8 @@ class Runs(models.QuerySet["Run"]):
 
         A routine job is a check that changes nothing, and stays out of the activity log.
         """
+        if not is_routine and spec.kind not in (Kind.DELETE, Kind.DISCARD):
+            node.demand_open()
         run = self.create(
             node=node, kind=spec.kind, title=title[:200], spec=spec.model_dump(mode="json"), started_by=by
         )
@@ -104,10 +106,10 @@ class Runs(models.QuerySet["Run"]):
         Activity.objects.record(by, "stopped the stray", self.get(pk=stray.id))
         notices.wake_sync()
 
-    def give_up(self, by: User) -> None:
+    def give_up(self, by: User | None) -> None:
         """For a node that will never be heard from again. If it does return, what still runs there shows as a stray."""
         silent = self.live().exclude(node__status__online_until__gt=timezone.now())
-        detail = f"{by} gave it up while its node was silent."
+        detail = f"{by or 'Someone'} gave it up while its node was silent."
         for run in silent:
             Activity.objects.record(by, "gave up", run)
         silent.update(state=State.LOST, detail=detail, ended_at=timezone.now(), settled=True, pid=None, port=None)
@@ -156,6 +158,7 @@ class Run(models.Model):
     predicted = models.JSONField(null=True)
     measured = models.JSONField(default=dict)  # bytes in each place: by the node, or for a confirmation by llama.cpp
     has_served = models.BooleanField(default=False)
+    restarts = models.JSONField(default=list)  # when its latest further attempts began, in seconds since 1970
     ended_at = models.DateTimeField(null=True)
     log_size = models.PositiveBigIntegerField(null=True)
     settled = models.BooleanField(default=False, db_index=True)  # ended, and its whole log is here

@@ -1,5 +1,6 @@
 """Stores what a node says of one of its Runs."""
 
+import time
 from typing import Any
 
 from django.db import transaction
@@ -22,6 +23,7 @@ from servers.models import Build, Copy, Run
 from servers.models.build import LONG_FIELDS
 from servers.models.run import log_of
 
+KEPT_RESTARTS = 50
 AGREEMENT = 64 * units.MIB
 _HEADER = {"header"}
 _NOT_KEPT: Any = dict.fromkeys(LONG_FIELDS, True) | {"quant": _HEADER, "quants": {"__all__": _HEADER}}
@@ -30,7 +32,7 @@ _NOT_KEPT: Any = dict.fromkeys(LONG_FIELDS, True) | {"quant": _HEADER, "quants":
 @transaction.atomic
 def store(node_id: int, report: RunReport) -> None:
     """A Run that has ended stays ended, and a node can speak only for its own."""
-    facts = {
+    facts: dict[str, Any] = {
         "state": report.state,
         "detail": report.detail,
         "fraction": report.fraction,
@@ -45,6 +47,9 @@ def store(node_id: int, report: RunReport) -> None:
         facts |= report.serving.model_dump() | {"has_served": True}
     if report.speed:
         facts |= {f"{name}_tps": speed for name, speed in report.speed.model_dump(exclude_none=True).items()}
+    if report.attempt > 1:
+        for earlier in Run.objects.filter(pk=report.id, attempt__lt=report.attempt).values_list("restarts", flat=True):
+            facts["restarts"] = [*earlier, int(time.time())][-KEPT_RESTARTS:]
     ending = {} if report.state.is_live else {"ended_at": timezone.now()}
     stored = Run.objects.live().filter(pk=report.id, node=node_id).update(**facts, **ending)
     if stored and report.state is State.SUCCEEDED:

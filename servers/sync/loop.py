@@ -5,7 +5,8 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from uuid import UUID
 
 from channels.layers import get_channel_layer
 from django.db import DataError, IntegrityError, connection
@@ -15,7 +16,7 @@ from redis import RedisError, ResponseError
 from redis.client import PubSub
 
 from controlpanel import broker, stamp
-from controlpanel.protocol import NOTICES, SYNC_HEARTBEAT, WAKE, Manifest
+from controlpanel.protocol import NOTICES, SYNC_HEARTBEAT, WAKE, Manifest, Order, Report
 from servers import notices
 from servers.models import Node, NodeStatus, Panel
 from servers.sync import logs, orders
@@ -23,19 +24,26 @@ from servers.sync.peer import Peer
 
 SWEEP_EVERY = 5  # seconds
 CAP_LOGS_EVERY = 60
+LOOK_EVERY = 2
+SAMPLES_EVERY = 0.7  # for all nodes together, or each open page would fetch itself once for each
+
+# Gets each node's latest report, by the node's id. True if pages have something new to show.
+Onlooker = Callable[[Mapping[int, Report | None]], bool]
 
 logger = logging.getLogger(__name__)
 
 
 class Sync:
-    def __init__(self) -> None:
+    def __init__(self, onlooker: Onlooker | None = None) -> None:
+        self.onlooker = onlooker
         self.redis = broker.connect()
         self.celery = broker.celery_app()
         self.panel = Panel.own_id()
         self.peers: dict[str, Peer] = {}  # by the channel of their notices
         self.news: set[str] = set()  # Channels groups that are owed a notice
         self.event_loop = asyncio.Runner()  # one for good: Channels opens a connection for each loop
-        self.next_cap = 0.0
+        self.orders: dict[tuple[UUID, bool, bool], Order] = {}
+        self.next_cap = self.next_look = self.next_samples = 0.0
         self.trouble = ""
 
     def run(self, stopping: threading.Event) -> None:
@@ -64,10 +72,20 @@ class Sync:
                 self._handle(_heard(pubsub, timeout=min(1, next_sweep - time.monotonic())))
             if any(peer.outdated for peer in self.peers.values()):
                 self._issue_manifests()
+            self._show_onlooker()
             self._send_news()
 
+    def _show_onlooker(self) -> None:
+        if self.onlooker and time.monotonic() >= self.next_look:
+            self.next_look = time.monotonic() + LOOK_EVERY
+            try:
+                if self.onlooker({peer.node.pk: peer.report for peer in self.peers.values()}):
+                    self.news.add(notices.CHANGES)
+            except Exception as error:  # orders and logs matter more than charts
+                self._complain(f"History and alerts are behind, after: {error!r}")
+
     def _handle(self, heard: set[tuple[str, bytes]]) -> None:
-        for channel, what in heard:
+        for channel, what in sorted(heard, key=lambda notice: notice[0] != WAKE):
             if channel == WAKE:
                 self._issue_manifests()
                 self.news.add(notices.CHANGES)
@@ -77,6 +95,7 @@ class Sync:
     def sweep(self) -> None:
         self._issue_manifests()
         for peer in self.peers.values():
+            peer.post_offsets()  # in case Redis has been emptied
             self._guarded(peer, peer.read_report)
             self._guarded(peer, peer.read_logs)
         if time.monotonic() >= self.next_cap:
@@ -91,7 +110,7 @@ class Sync:
         if orders.release_waiting():
             stamp.renew()
             self.news.add(notices.CHANGES)
-        by_node, earlier, self.peers = orders.by_node(), self.peers, {}
+        by_node, earlier, self.peers = orders.by_node(self.orders), self.peers, {}
         for node in Node.objects.all():
             manifest = Manifest(panel=self.panel, orders=tuple(by_node[node.pk]))
             peer = earlier.get(node.keys.notices)
@@ -111,6 +130,10 @@ class Sync:
 
     def _send_news(self) -> None:
         layer = get_channel_layer()
+        if time.monotonic() < self.next_samples:
+            self.news.discard(notices.SAMPLES)
+        elif notices.SAMPLES in self.news:
+            self.next_samples = time.monotonic() + SAMPLES_EVERY
         while layer and self.news:
             self.event_loop.get_loop().run_until_complete(layer.group_send(self.news.pop(), {"type": "notice"}))
 

@@ -1,6 +1,7 @@
 """From intent to manifests."""
 
 from collections import defaultdict
+from uuid import UUID
 
 from django.conf import settings
 from django.utils import timezone
@@ -66,11 +67,19 @@ def _ending(state: State, detail: str = "") -> dict[str, object]:
     return {"state": state, "detail": detail, "ended_at": timezone.now(), "settled": True}
 
 
-def by_node() -> dict[int, list[Order]]:
-    """A Run is in its node's manifest from its release until the panel holds its end and its whole log."""
+def by_node(made: dict[tuple[UUID, bool, bool], Order]) -> dict[int, list[Order]]:
+    """A Run is in its node's manifest from its release until the panel holds its end and its whole log.
+
+    `made` keeps the orders from one call to the next: a specification never changes, and is slow to read.
+    """
+    earlier = made.copy()
+    made.clear()
     orders: dict[int, list[Order]] = defaultdict(list)
     unsettled = Run.objects.filter(settled=False).exclude(spec__isnull=True, revision__isnull=False)
     held_back = Run.objects.jobs().filter(state=State.QUEUED, waits_for__state__in=LIVE)
-    for run in unsettled.exclude(pk__in=held_back).defer("result").order_by("created_at"):
-        orders[run.node_id].append(run.order())
+    brief = unsettled.only("node", "state", "stop_requested_at", "is_draining", "attempt", "key")
+    for run in brief.exclude(pk__in=held_back).order_by("created_at"):
+        gist = run.pk, run.is_wanted or run.is_finishing_answers, run.attempt > 0
+        made[gist] = earlier.get(gist) or run.order()
+        orders[run.node_id].append(made[gist])
     return orders

@@ -1,5 +1,6 @@
 """`sync`'s side of the conversation with one node."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,11 +9,11 @@ from uuid import UUID
 
 from celery import Celery
 from django.utils import timezone
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from redis import Redis
 
 from controlpanel import units
-from controlpanel.protocol import APPLY_TASK, MAX_REPORT_BYTES, VERSION, Manifest, Report, RunReport
+from controlpanel.protocol import APPLY_TASK, MAX_REPORT_BYTES, REPORT_LIFETIME, VERSION, Manifest, Report, RunReport
 from servers import notices, samples
 from servers.models import Node, NodeStatus
 from servers.sync import facts, logs
@@ -23,6 +24,16 @@ RENEW_EVERY = 2.5  # seconds
 RESEND_AFTER = 2
 STUCK_AFTER = 20
 STUCK = "It reports, but does not take orders. Restart its worker: its servers will keep running."
+OTHER_VERSION = (
+    "It speaks version {} of the protocol, and the panel {}, so it gets no orders. Its servers keep running. "
+    "Update it with the command that its page in the panel has under Update."
+)
+
+
+class _Version(BaseModel):
+    """All that every version's report has in common."""
+
+    version: int = VERSION
 
 
 class Peer:
@@ -42,16 +53,25 @@ class Peer:
         self._heard_at = self._renewed_at = self._sampled_at = self._sent_at = float("-inf")
         self._behind_since: float | None = None
         self._sent = ""
+        self.manifest: Manifest | None = None
         self.expect(manifest)
 
+    @property
+    def report(self) -> Report | None:
+        """The latest, unless the node is silent."""
+        return self._report if time.monotonic() - self._heard_at <= LEASE.seconds else None
+
     def expect(self, manifest: Manifest) -> None:
-        """Also writes the log offsets again, in case Redis has been emptied."""
-        self.manifest = manifest
-        self.digest = Manifest.digest_of(manifest.text)
-        self.runs = {order.id for order in manifest.orders}
-        self._stored = {run: report for run, report in self._stored.items() if run in self.runs}
+        if self.manifest is None or manifest.orders != self.manifest.orders:
+            self.manifest, self._text = manifest, manifest.text
+            self.digest = Manifest.digest_of(self._text)
+            self.runs = {order.id for order in manifest.orders}
+            self._stored = {run: report for run, report in self._stored.items() if run in self.runs}
+            self.post_offsets()
+            self._converge()
+
+    def post_offsets(self) -> None:
         logs.acknowledge(self.redis, self.node.keys, self.runs, only_these=True)
-        self._converge()
 
     def read_report(self) -> None:
         raw = cast(bytes, self.redis.getrange(self.node.keys.report, 0, MAX_REPORT_BYTES))
@@ -63,10 +83,13 @@ class Peer:
         try:
             report = Report.model_validate_json(raw)
         except ValidationError as error:
+            with contextlib.suppress(ValidationError):
+                if (version := _Version.model_validate_json(raw).version) != VERSION:
+                    return self._reject(OTHER_VERSION.format(str(version)[:20], VERSION))
             first = error.errors()[0]
             return self._reject(f"Its report cannot be read. {'.'.join(map(str, first['loc']))!a:.100}: {first['msg']}")
         if report.version != VERSION:
-            return self._reject(f"It speaks version {report.version} of the protocol, and the panel {VERSION}.")
+            return self._reject(OTHER_VERSION.format(report.version, VERSION))
         self._report, self._heard_at = report, time.monotonic()
         self._store_runs(report)
         self._converge()
@@ -108,7 +131,7 @@ class Peer:
             queue = self.node.keys.queue
             self.redis.delete(queue)  # only the newest manifest matters
             # Without `argsrepr`, Celery would copy the servers' keys into any line that it logs about the task.
-            self.celery.send_task(APPLY_TASK, [self.manifest.text], queue=queue, argsrepr="(manifest)")
+            self.celery.send_task(APPLY_TASK, [self._text], queue=queue, argsrepr="(manifest)")
             self._sent, self._sent_at = self.digest, now
 
     def _store_status(self, report: Report) -> None:
@@ -116,6 +139,7 @@ class Peer:
         strays = [run for run in report.runs if run.id not in self.runs and run.state.is_live]
         status: dict[str, object] = {
             "strays": [run.model_dump(mode="json", include={"id", "kind", "name", "state", "pid"}) for run in strays],
+            "release": report.release,
             "problem": STUCK if self._behind_since and now - self._behind_since > STUCK_AFTER else "",
         }
         news = status != self._status or now - self._renewed_at > LEASE.seconds
@@ -126,8 +150,9 @@ class Peer:
             self.tell(notices.CHANGES)
 
     def _reject(self, problem: str) -> None:
-        """The node counts as silent, and its page says why."""
+        """The node counts as silent. Its page says why, and so does its own terminal."""
         self._report = None
+        self.redis.set(self.node.keys.advice, problem, ex=REPORT_LIFETIME)
         if self._status != {"problem": problem}:
             self._status = {"problem": problem}
             self._write({"problem": problem, "online_until": timezone.now()})

@@ -2,24 +2,50 @@ from uuid import UUID
 
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.views.decorators.http import require_POST, require_safe
+from django.views.decorators.http import require_http_methods, require_POST, require_safe
 
 from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.models import Role
+from controlpanel.forms import posted
+from controlpanel.paging import page_of
+from servers import wheel
+from servers.forms.nodes import NodeForm
 from servers.gauges import Gauges
 from servers.models import Node, Run
+
+NODES_A_PAGE = 12
 
 
 @require_safe
 def nodes(request: Request) -> HttpResponse:
-    return render(request, "servers/nodes.html", {"machines": Gauges.of(Node.objects.select_related("status"))})
+    page = page_of(request, Node.objects.select_related("status", "link"), NODES_A_PAGE, ["name", "notes"])
+    return render(request, "servers/nodes.html", {"page": page, "machines": Gauges.of(page)})
 
 
 @require_safe
 def node(request: Request, name: str) -> HttpResponse:
-    found = get_object_or_404(Node.objects.select_related("status"), name=name)
+    found = get_object_or_404(Node.objects.select_related("status", "link"), name=name)
     context = {"node": found, "machine": Gauges.of([found], history=True)[0], "runs": found.runs.for_display()[:10]}
-    return render(request, "servers/node.html", context)
+    is_outdated = found.is_linked and hasattr(found, "status") and wheel.own().is_other_than(found.status.release)
+    return render(request, "servers/node.html", context | {"is_outdated": is_outdated})
+
+
+@require_http_methods(["GET", "POST"])
+@requires(Role.ADMIN)
+def edit(request: Request, name: str) -> HttpResponse:
+    found = get_object_or_404(Node, name=name)
+    form = NodeForm(posted(request), found)
+    if form.is_valid():
+        return redirect(form.apply(request.user))
+    return render(request, "form_page.html", {"form": form, "title": f"Settings of {found}", "section": "nodes"})
+
+
+@require_POST
+@requires(Role.ADMIN)
+def drain(request: Request, name: str) -> HttpResponse:
+    found = get_object_or_404(Node, name=name)
+    found.drain("draining" in request.POST, request.user)
+    return redirect(found)
 
 
 @require_POST

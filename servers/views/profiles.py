@@ -11,18 +11,25 @@ from django.views.decorators.http import require_http_methods, require_POST, req
 from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.models import Role, User
 from controlpanel.errors import Refused
+from controlpanel.forms import posted, refusal_on
 from controlpanel.llama.command import variables
+from controlpanel.paging import page_of
 from controlpanel.protocol import Command, Kind, State
 from servers import demo, differences, fixes
+from servers.forms.nodes import TakeForm
 from servers.gauges import Gauges
 from servers.models import Build, Copy, Profile
 from servers.models.revision import DoesNotFit
 from servers.outlook import outlook
 
+PROFILES_A_PAGE = 50
+
 
 @require_safe
 def servers(request: Request) -> HttpResponse:
-    return render(request, "servers/servers.html", {"profiles": Profile.objects.for_display()})
+    searched = ["name", "current__node__name", "current__quant__model__name"]
+    page = page_of(request, Profile.objects.for_display(), PROFILES_A_PAGE, searched)
+    return render(request, "servers/servers.html", {"page": page, "profiles": page})
 
 
 @require_safe
@@ -109,6 +116,19 @@ def act(request: Request, name: str, action: Callable[[Profile, User], object]) 
     except Refused as refusal:
         messages.error(request, str(refusal))
     return redirect(profile)
+
+
+@require_http_methods(["GET", "POST"])
+@requires(Role.OPERATOR)
+def take(request: Request, name: str) -> HttpResponse:
+    profile = get_object_or_404(Profile, name__iexact=name)
+    form = TakeForm(posted(request), profile)
+    if form.is_valid():
+        with refusal_on(form):
+            taken, said = form.take(request.user)
+            messages.success(request, " ".join([f"Saved {taken}.", *said]))
+            return redirect(taken)
+    return render(request, "servers/profile_take.html", {"form": form, "profile": profile})
 
 
 @require_http_methods(["GET", "POST"])

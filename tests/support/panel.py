@@ -27,7 +27,7 @@ LLAMAYARD = Path(sys.executable).with_name("llamayard")
 
 
 def clean_environment():
-    ours = ("LLAMAYARD_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "PYTHONPATH")
+    ours = ("LLAMAYARD_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "PYTHONPATH", "RUNPOD_")
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
@@ -69,13 +69,13 @@ class Person(httpx.Client):
     def socket(self, path):
         return connect(self.socket_url(path), additional_headers=self.socket_headers, proxy=None, max_size=None)
 
-    def run_job(self, url, **fields):
-        page = self.submit(url, node=self.option(url, "node", "local"), **fields)
+    def run_job(self, url, node="local", **fields):
+        page = self.submit(url, node=self.option(url, "node", node), **fields)
         wait_for(lambda: "Succeeded" in self.read(page), explain=lambda: self.read(page))
 
-    def make_profile(self, name, *, build="real", quant="Tiny", **fields):
+    def make_profile(self, name, *, build="real", quant="Tiny", node="local", **fields):
         url = "/profiles/new/"
-        choices = {"node": "local", "build": build, "quant": quant}
+        choices = {"node": node, "build": build if node == "local" else f"{build}-{node}", "quant": quant}
         self.submit(
             url, name=name, **{field: self.option(url, field, label) for field, label in choices.items()}, **fields
         )
@@ -106,6 +106,7 @@ class Panel:
         if not own_redis:
             self.env["PATH"] = f"{tools.need('valkey').parent}:{source.path_with_tools()}"
         self.output_file = data.with_name(f"{data.name}.out")
+        self.wrapper = []  # a command that runs it, in a namespace say
         self.port = 0
         self.process = None
 
@@ -116,9 +117,12 @@ class Panel:
         self.kill_everything()
 
     def launch(self, *options):
+        self.spawn("up", "--port", str(self.port), *options)
+
+    def spawn(self, *arguments):
         with self.output_file.open("wb") as output:
             self.process = subprocess.Popen(
-                [self.program, "up", "--port", str(self.port), *options],
+                [*self.wrapper, self.program, *arguments],
                 env=self.env,
                 cwd=self.data.parent,
                 stdin=subprocess.DEVNULL,

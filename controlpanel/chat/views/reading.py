@@ -10,7 +10,7 @@ from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 from django.views.decorators.http import require_POST, require_safe
 
-from controlpanel import links
+from controlpanel import addresses
 from controlpanel.accounts.access import Request
 from controlpanel.chat import box, exports, search, wire
 from controlpanel.chat.forms import ThreadForm
@@ -42,7 +42,7 @@ def chat(request: Request, pk: UUID | None = None) -> HttpResponse:
         "may_delete": conversation and conversation.is_deletable_by(request.user),
         "own": listed.filter(owner=request.user)[:LISTED],
         "shared": listed.filter(is_shared=True).exclude(owner=request.user).select_related("owner")[:LISTED],
-        "link": links.absolute(request, request.path),
+        "link": addresses.absolute(request, request.path),
         "profiles": profiles,
     }
     if "X-Refresh" not in request.headers:  # which is for what lies around the thread
@@ -89,7 +89,7 @@ def export(request: Request, pk: UUID, ending: str) -> HttpResponse:
 @require_safe
 def curl(request: Request, pk: UUID, message: int) -> HttpResponse:
     answer = answer_in(opened(request, pk), message)
-    return HttpResponse(wire.as_curl(answer, links.absolute(request, CHAT.path)), "text/plain; charset=utf-8")
+    return HttpResponse(wire.as_curl(answer, addresses.absolute(request, CHAT.path)), "text/plain; charset=utf-8")
 
 
 @require_safe

@@ -9,7 +9,7 @@ from django.utils import timezone
 from django.utils.http import content_disposition_header
 from django.views.decorators.http import require_http_methods, require_POST
 
-from controlpanel import links
+from controlpanel import addresses
 from controlpanel.accounts.access import Request
 from controlpanel.accounts.models import Activity, digest
 from controlpanel.forms import PastedField, posted
@@ -35,7 +35,7 @@ def connect(request: Request) -> HttpResponse:
         "new_key": new_key,
         "keys": [(key, *spent.get(key.pk, (0, 0))) for key in request.user.keys.unrevoked()],
         "profiles": Profile.objects.for_display(),
-        "base_url": links.absolute(request, "/v1"),
+        "base_url": addresses.absolute(request, "/v1"),
     }
     is_refresh = "X-Refresh" in request.headers  # of the list of servers alone
     return render(request, "gateway/connect.html", context | ({} if is_refresh else _setup(request, new_key)))
@@ -57,7 +57,7 @@ def _setup(request: Request, secret: str) -> dict[str, Any]:
     model = max(models, key=rank)
     slug = given["client"] if given.get("client") in CLIENTS else next(iter(CLIENTS))
     others = [other for other in models if other is not model and other.chats]
-    facts = Facts(links.absolute(request, "/").removesuffix("/"), secret if key else "", model, [model, *others])
+    facts = Facts(addresses.absolute(request, "/").removesuffix("/"), secret if key else "", model, [model, *others])
     return {
         "models": models,
         "model": model,

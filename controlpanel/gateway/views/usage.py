@@ -41,14 +41,22 @@ def usage(request: Request) -> HttpResponse:
 @require_safe
 def days_csv(request: Request) -> HttpResponse:
     uses = UsageForm(request.GET.dict()).narrow(Use.objects.order_by("day", "pk"), "day")
-    return _csv("use-by-day.csv", ["day", *WHO, *Use.SUMS], uses.values_list("day", *WHO.values(), *Use.SUMS))
+    return _csv(
+        "use-by-day.csv",
+        ["day", *WHO, *Use.SUMS, "node"],
+        uses.values_list("day", *WHO.values(), *Use.SUMS, "node__name"),
+    )
 
 
 @require_safe
 def calls_csv(request: Request) -> HttpResponse:
     calls = UsageForm(request.GET.dict()).narrow(Call.objects.order_by("pk"), "at")
     rest = ["route", "outcome", "status", "code", *Call.TOKENS, *TIMES]
-    return _csv("requests.csv", ["at", *WHO, *rest], calls.values_list("at", *WHO.values(), *rest).iterator())
+    return _csv(
+        "requests.csv",
+        ["at", *WHO, *rest, "node"],
+        calls.values_list("at", *WHO.values(), *rest, "node__name").iterator(),
+    )
 
 
 def _csv(name: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> HttpResponse:

@@ -1,0 +1,127 @@
+"""Being a node, and managing the panel's nodes."""
+
+import logging
+import os
+import sys
+
+import click
+
+from controlpanel import environment
+from controlpanel.cli import panel
+from controlpanel.errors import Refused
+from controlpanel.paths import LOCAL_NODE, DataDir
+
+
+@click.group()
+def node() -> None:
+    """Add, drain and remove nodes, or be one."""
+
+
+@node.command()
+@click.option("--join", metavar="CODE", help="From the panel, for the first start. LLAMAYARD_JOIN does as well.")
+@click.option("--panel", "panel_url", default="", metavar="URL", help="Dial the panel here from now on.")
+@click.option("--port", type=click.IntRange(1, 65535), help="Wait for the panel on this port from now on.")
+@click.option("--host", default="0.0.0.0", show_default=True, help="Where it waits.")
+@click.option("--name", help="For a node that uses REDIS_URL and no link: as the panel knows it.")
+def run(join: str | None, panel_url: str, port: int | None, host: str, name: str | None) -> None:
+    """Be a node. Its servers go on running when this stops."""
+    data, given = DataDir.current(), environment.text("LLAMAYARD_JOIN")
+    if not (join or given or panel_url or port or (data.node / "link.json").exists()):
+        if not (environment.text("REDIS_URL") or panel.exists()):
+            raise Refused("This machine has not joined a panel. Give --join the code from the panel's Nodes page.")
+        _work(name or LOCAL_NODE)
+    from controlpanel.launcher.foreground import LLAMAYARD
+    from controlpanel.launcher.remote import RemoteNode
+    from controlpanel.link.code import VARIABLE, JoinCode, read_address
+
+    if name or (panel_url and port):
+        raise Refused("A linked node gets its name from its code." if name else "Give --panel or --port, not both.")
+    if join:  # or any user of the machine could read it in the list of processes
+        others = [f"--host={host}", f"--panel={panel_url}", *([f"--port={port}"] if port else [])]
+        os.execve(sys.executable, [*LLAMAYARD, "node", "run", *others], os.environ | {VARIABLE: join})
+    RemoteNode(data).run(
+        JoinCode.read(given) if given else None, panel_url and read_address(panel_url), host, port or 0
+    )
+
+
+def _work(name: str) -> None:
+    from controlpanel.node import worker
+
+    logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(name)s: %(message)s")
+    sys.exit(worker.run(name, DataDir.current().node))
+
+
+@node.command(hidden=True)
+@click.option("--name", required=True)
+def work(name: str) -> None:
+    """The worker of a linked node."""
+    _work(name)
+
+
+@node.command(hidden=True)
+@click.option("--fd", type=int)
+def link(fd: int | None) -> None:
+    """The link of a linked node."""
+    from controlpanel.node import uplink
+
+    logging.disable()  # it says itself what matters, and anyone can knock at its port
+    uplink.run(DataDir.current(), fd)
+
+
+@node.command()
+@click.argument("name")
+@click.option("--url", default="", help="The panel dials the node here. A RunPod pod's id will do.")
+@click.option("--panel", "panel_url", default="", metavar="URL", help="Where the node reaches the panel.")
+@click.option("--price", "hourly_price", default="", help="What it costs an hour.")
+@click.option("--source", default="", help="A wheel on the node, or a git URL, in place of the panel's own wheel.")
+@click.option("--again", is_flag=True, help="Make a new code for a node that the panel has.")
+def add(again: bool, **fields: str) -> None:
+    """Print how to install Llamayard on another machine, and last the line that joins it."""
+    panel.connect()
+    from django.conf import settings
+
+    from controlpanel.forms import complaint
+    from servers.forms.nodes import JoinForm
+    from servers.models import Node
+
+    known = Node.objects.called(fields["name"]) if again else None
+    lock = settings.DATA.lock("web")
+    own_url = settings.PUBLIC_URL or _url_of_up() or (lock.read_text() if lock.exists() else "")
+    form = JoinForm.of(known, own_url, {name: value for name, value in fields.items() if value})
+    if not form.is_valid():
+        raise Refused(complaint(form))
+    click.echo("\n".join(form.invite(by=None).for_a_terminal))
+
+
+def _url_of_up() -> str:
+    """On a pod it has worked out the proxy's."""
+    lock = DataDir.current().lock("up")
+    said = lock.read_text().removeprefix("at ") if lock.exists() else ""
+    return said if said.startswith("https:") else ""
+
+
+@node.command()
+@click.argument("name")
+@click.option("--undo", is_flag=True, help="Let it take new work again.")
+def drain(name: str, undo: bool) -> None:
+    """Give a node no new work. What runs there goes on."""
+    panel.connect()
+    from servers.models import Node
+
+    found = Node.objects.called(name)
+    found.drain(not undo, by=None)
+    click.echo(f"{found} takes new work." if undo else f"{found} takes no new work.")
+
+
+@node.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Shut a node out at once. Whatever runs on that machine is left running."""
+    panel.connect()
+    from servers import fleet
+    from servers.models import Node
+
+    click.echo(fleet.remove(Node.objects.called(name), by=None))
+
+
+COMMANDS = [node]

@@ -1,0 +1,59 @@
+"""Lets aiohttp reach a server through its node's link, with no local port between them."""
+
+import asyncio
+from typing import Any
+from uuid import UUID
+
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
+from yarl import URL
+
+from controlpanel.gateway.directory import Server
+from controlpanel.gateway.links import Links
+
+PATIENCE = 5  # seconds
+
+
+def url_of(server: Server) -> URL:
+    """A name for the connector alone. It is never looked up, and in hex no node's name can be mistaken."""
+    return URL.build(scheme="http", host=f"{server.run.hex}.{server.link.encode().hex()}.invalid", encoded=True)
+
+
+class Tunnel(aiohttp.BaseConnector):
+    def __init__(self, links: Links, **options: Any) -> None:
+        super().__init__(**options)
+        self.links = links
+
+    async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> ResponseHandler:
+        run, node, _ = req.url.raw_host.split(".")
+        handler = self._factory()
+        try:
+            if (end := self.links.held.get(bytes.fromhex(node).decode())) is None:
+                raise ConnectionRefusedError
+            async with asyncio.timeout(PATIENCE):
+                await end.open(UUID(run), lambda: _Session(handler))
+        except OSError as error:
+            raise aiohttp.ClientConnectorError(req.connection_key, error) from error
+        return handler
+
+
+class _Session:
+    """An SSH channel will do as aiohttp's transport. Only the calls in the other direction differ."""
+
+    def __init__(self, handler: ResponseHandler) -> None:
+        self.handler = handler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.handler, name)
+
+    def session_started(self) -> None:
+        pass
+
+    def data_received(self, data: bytes, datatype: object) -> None:
+        self.handler.data_received(data)
+
+    def eof_received(self) -> bool:
+        self.handler.eof_received()
+        if self.handler.transport:
+            self.handler.transport.close()
+        return True

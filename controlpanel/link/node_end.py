@@ -1,0 +1,68 @@
+"""A node's end of a link."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import asyncssh
+
+from controlpanel.errors import Refused
+from controlpanel.link.carrier import SSH_OPTIONS
+from controlpanel.link.code import JoinCode
+from controlpanel.link.panel_end import REDIS, SERVERS
+
+UNKNOWN = (
+    "The panel does not let this node in: it was removed, or its join code has expired or was used elsewhere. "
+    "Its servers keep running. An admin can make a new code on the panel's Nodes page."
+)
+STRANGER = "The other end is not the panel that made the join code, or that panel has a new secret_key."
+
+Whereabouts = Callable[[UUID], tuple[str, int] | None]  # where a Run's server listens
+
+
+class NodeEnd(asyncssh.SSHClient):
+    def __init__(self, code: JoinCode, own_key: asyncssh.SSHKey, whereabouts: Whereabouts) -> None:
+        self.code, self.own_key, self.whereabouts = code, own_key, whereabouts
+        self.parting = ""
+
+    async def shake_hands(self, carrier: Any) -> None:
+        try:
+            self.ssh = await asyncssh.connect(
+                "panel",
+                tunnel=carrier,
+                client_factory=lambda: self,
+                known_hosts=([asyncssh.import_public_key(self.code.panel_key)], [], []),
+                username=self.code.name,
+                client_keys=[self.own_key],
+                password=self.code.token,
+                preferred_auth=["publickey", "password"],
+                agent_path=None,
+                **SSH_OPTIONS,
+            )
+        except asyncssh.PermissionDenied as error:
+            raise Refused(UNKNOWN) from error
+        except asyncssh.HostKeyNotVerifiable as error:
+            raise Refused(STRANGER) from error
+        except (OSError, asyncssh.Error) as error:
+            raise Refused("The link broke while it was being made.") from error
+
+    async def serve(self, redis_socket: Path, on_ready: Callable[[], None]) -> None:
+        """Until the link breaks. The worker finds Redis at `redis_socket`."""
+        try:
+            await self.ssh.create_server(self._to_server, *SERVERS)
+            await self.ssh.forward_local_path_to_port(str(redis_socket), *REDIS)
+            on_ready()
+            await self.ssh.wait_closed()
+        except (OSError, asyncssh.Error, asyncssh.ChannelListenError) as error:
+            raise Refused(self.parting or f"The link failed: {error}") from error
+        raise Refused(self.parting or "The link is broken. Servers keep running.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if isinstance(exc, asyncssh.DisconnectError) and exc.code == asyncssh.DISC_SERVICE_NOT_AVAILABLE:
+            self.parting = "".join(filter(str.isprintable, exc.reason))[:300]
+
+    async def _to_server(self, run: str, port: int) -> Any:
+        if not (address := self.whereabouts(UUID(run))):
+            raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, "No such server")
+        return await self.ssh.forward_connection(*address)

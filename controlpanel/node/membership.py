@@ -1,0 +1,65 @@
+"""Which panel a remote node belongs to. Its key is who it is, so its address may change."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from controlpanel.errors import Refused
+from controlpanel.files import write_private
+from controlpanel.link.code import JoinCode
+
+FILE = "link.json"
+
+
+class Membership(BaseModel):
+    code: JoinCode
+    key: str = Field(repr=False)  # private
+    panel_url: str = ""  # these two overrule the code's
+    port: int = 0
+
+    @classmethod
+    def load(cls, home: Path) -> Self | None:
+        try:
+            return cls.model_validate_json((home / FILE).read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError):
+            raise Refused(f"{home / FILE} cannot be read. Delete it, and join again with a new code.") from None
+
+    @classmethod
+    def settle(cls, home: Path, code: JoinCode | None, panel_url: str, port: int) -> Self:
+        """Safe to repeat with a code that is spent, as a pod's start command does."""
+        earlier = cls.load(home)
+        if code and not (earlier and earlier.code == code):
+            made = cls(code=code, key=earlier.key if earlier else _new_key())
+        elif earlier:
+            made = earlier.model_copy()
+        else:
+            raise Refused("This machine has not joined a panel. Give --join the code from the panel's Nodes page.")
+        if panel_url or port:
+            made.panel_url, made.port = panel_url, port
+        if made != earlier:
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_private(home / FILE, made.model_dump_json())
+        return made
+
+    @property
+    def dials(self) -> str:
+        """The panel's address, or nothing if the node listens."""
+        return "" if self.port else self.panel_url or self.code.panel_url
+
+    @property
+    def listens_on(self) -> int:
+        return 0 if self.dials else self.port or self.code.port
+
+
+def _new_key() -> str:
+    from cryptography.hazmat.primitives import serialization as form
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    return (
+        Ed25519PrivateKey.generate()
+        .private_bytes(form.Encoding.PEM, form.PrivateFormat.OpenSSH, form.NoEncryption())
+        .decode()
+    )

@@ -1,0 +1,19 @@
+"""Long lists: a search box and a page at a time, so that a page's cost does not grow with the fleet."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from django.core.paginator import Page, Paginator
+from django.db.models import Model, Q, QuerySet
+from django.http import HttpRequest
+
+Row = TypeVar("Row", bound=Model)
+
+MOST_WORDS = 8
+
+
+def page_of(request: HttpRequest, rows: QuerySet[Row], size: int, searched: Sequence[str] = ()) -> Page[Row]:
+    """Each word of `q` has to be in one of the `searched` fields. `_pages.html` draws the rest."""
+    for word in request.GET.get("q", "")[:200].replace("\0", "").split()[:MOST_WORDS] if searched else ():
+        rows = rows.filter(Q(*(Q(**{f"{field}__icontains": word}) for field in searched), _connector=Q.OR))
+    return Paginator(rows, size).get_page(request.GET.get("page"))

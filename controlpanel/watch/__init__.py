@@ -1,0 +1,1 @@
+"""The fleet over time: history, alerts, costs, and the figures for Prometheus."""

@@ -1,0 +1,43 @@
+"""The endpoint for Prometheus, and the page that says how to use it."""
+
+from urllib.parse import urlsplit
+
+from django.contrib.auth.decorators import login_not_required
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
+
+from controlpanel import addresses
+from controlpanel.accounts.access import Request
+from controlpanel.accounts.models import ApiKey, digest
+
+SCRAPING = """scrape_configs:
+  - job_name: llamayard
+    scheme: {0.scheme}
+    authorization:
+      credentials_file: /etc/prometheus/llamayard.key
+    static_configs:
+      - targets: ["{0.netloc}"]
+rule_files:
+  - /etc/prometheus/llamayard-rules.yml"""
+
+
+@login_not_required
+@require_safe
+def metrics(request: HttpRequest) -> HttpResponse:
+    """It shows only what every viewer sees, so any key will do."""
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    has_key = scheme.lower() == "bearer" and ApiKey.objects.usable().filter(digest=digest(secret.strip())).exists()
+    if not (has_key or request.user.is_authenticated):
+        advice = "Send “Authorization: Bearer KEY”. The Connect page makes keys.\n"
+        return HttpResponse(advice, "text/plain; charset=utf-8", status=401, headers={"WWW-Authenticate": "Bearer"})
+    from controlpanel.watch.metrics import exposition
+
+    return HttpResponse(exposition(), "text/plain; version=0.0.4; charset=utf-8")
+
+
+@require_safe
+def monitoring(request: Request) -> HttpResponse:
+    return render(
+        request, "watch/monitoring.html", {"config": SCRAPING.format(urlsplit(addresses.absolute(request, "/")))}
+    )

@@ -1,0 +1,99 @@
+"""What concerns a node and all that is on it: removing one, and taking a profile to another."""
+
+from django.db import transaction
+from django.utils import timezone
+
+from controlpanel.accounts.models import Activity, User
+from controlpanel.errors import Refused
+from controlpanel.llama import fitting
+from controlpanel.llama.memory.planner import PLACING
+from controlpanel.llama.settings import Settings
+from controlpanel.paths import LOCAL_NODE
+from models_catalog.models import Quant
+from servers import acl, notices
+from servers.models import Build, Copy, Link, Node, NodeStatus, Profile, Revision
+
+# The settings that were chosen for one machine's cards and cores.
+OF_THE_MACHINE = (
+    *PLACING,
+    "gpus",
+    "tensor_split",
+    "split_mode",
+    "main_gpu",
+    "devices",
+    "threads",
+    "threads_batch",
+    "numa",
+)
+
+
+@transaction.atomic
+def remove(node: Node, by: User | None) -> str:
+    """Its name is free again. Its profiles stay, to be taken elsewhere. Returns what became of its servers."""
+    if node.name == LOCAL_NODE:
+        raise Refused(f"{LOCAL_NODE} is the panel's own machine, and cannot be removed. It can be drained.")
+    name, now, left = node.name, timezone.now(), [str(run) for run in node.runs.servers().live()]
+    Activity.objects.record(by, "removed the node", name)
+    NodeStatus.objects.filter(node=node).expire()
+    node.runs.give_up(by)
+    node.runs.update(settled=True)
+    node.builds.present().update(deleted_at=now)
+    node.copies.all().delete()
+    Link.objects.filter(node=node).delete()
+    Node.objects.filter(pk=node.pk).update(removed_at=now, name=f"{name[:30]}-removed-{node.pk}", is_trusted=False)
+    transaction.on_commit(lambda: acl.dismiss(name))
+    notices.wake_sync()
+    still = f" It may still be running {', '.join(left)}: `llamayard down` on that machine stops that." if left else ""
+    return f"Removed {name}.{still}"
+
+
+@transaction.atomic
+def take(
+    profile: Profile, node: Node, name: str, by: User | None, build: Build | None = None
+) -> tuple[Profile, list[str]]:
+    """A copy under a new name, or under its own name the profile itself. Returns it, and what there is to say."""
+    was = profile.revision
+    if node.hardware is None:
+        raise Refused(f"{node} has not reported its hardware yet, so nothing can be planned for it.")
+    quant, build = _quant_on(node, was.quant), build or _build_on(node, was, by)
+    settings = was.settings.changed(**Settings.defaults(*OF_THE_MACHINE))
+    env = {name: value for name, value in settings.env.items() if not name.endswith("_VISIBLE_DEVICES")}
+    if name.lower() != profile.name.lower():
+        profile = Profile(**profile.for_a_clone | {"name": name})
+    settings, said = _planned(settings.changed(env=env), quant, build, profile)
+    profile.revise(build=build, quant=quant, settings=settings, by=by)
+    if not build.is_ready:
+        said.append(f"{node} is getting {build} first.")
+    elif (build.commit, build.version) != (was.build.commit, was.build.version):
+        said.append(f"It uses {build} there, where it had {was.build}.")
+    return profile, said
+
+
+def _quant_on(node: Node, quant: Quant) -> Quant:
+    if not (quant.is_downloadable or Copy.objects.filter(quant=quant, node=node).usable().exists()):
+        raise Refused(f"{quant} did not come from the Hub or a URL. Put its files on {node}, and scan their folder.")
+    return quant
+
+
+def _build_on(node: Node, was: Revision, by: User | None) -> Build:
+    """A model may belong with the commit that it ran on. Any other build is as good as the next."""
+    theirs, source = node.builds.usable(), was.build.source
+    alike = theirs.filter(url=was.build.url, ref=was.build.ref)
+    if source is None:
+        found = Build.objects.likeliest(node, was.quant.architecture)
+    else:
+        found = alike.filter(commit=was.build.commit).first() or alike.first()
+    if found:
+        return found
+    if by and not by.is_admin:
+        raise Refused(f"{node} has no {source or 'llama.cpp'} yet. An admin has to get it, or choose another build.")
+    return was.build.repeat_on(node, by) if source else Build.objects.get_any(node, by)
+
+
+def _planned(settings: Settings, quant: Quant, build: Build, profile: Profile) -> tuple[Settings, list[str]]:
+    situation = build.situation_now(quant, besides=profile.pk)
+    if fitting.forecast(settings, situation) is None:
+        return settings, ["The model's header is unknown, so it could not be planned. llama.cpp will place it."]
+    anew = fitting.Replanning(settings, situation)
+    repair = anew.repair()
+    return settings.changed(**repair.changes) if repair else settings, [f"On {build.node} it {anew.plan.summary}."]

@@ -1,0 +1,65 @@
+"""How a machine becomes a node, is brought up to date, and leaves again."""
+
+from django.contrib import messages
+from django.contrib.auth.decorators import login_not_required
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils.http import content_disposition_header
+from django.views.decorators.http import require_http_methods, require_safe
+
+from controlpanel import addresses
+from controlpanel.accounts.access import Request, requires
+from controlpanel.accounts.models import Role
+from controlpanel.errors import Refused
+from controlpanel.forms import posted
+from servers import fleet, joining, wheel
+from servers.forms.nodes import JoinForm
+from servers.models import Node, Profile
+
+
+@require_http_methods(["GET", "POST"])
+@requires(Role.ADMIN)
+def add(request: Request, name: str | None = None) -> HttpResponse:
+    node = get_object_or_404(Node, name=name) if name else None
+    form = JoinForm.of(node, addresses.absolute(request, "/").removesuffix("/"), posted(request))
+    if not form.is_valid():
+        return render(request, "servers/node_add.html", {"form": form, "node": node})
+    # Shown in this very response: a redirect would have to store the code somewhere on the way.
+    context = {"invitation": form.invite(request.user), "node": form.instance, "wheel_path": joining.wheel_path()}
+    return render(request, "servers/node_join.html", context | {"unit": joining.UNIT})
+
+
+@require_safe
+@requires(Role.ADMIN)
+def update(request: Request, name: str) -> HttpResponse:
+    node = get_object_or_404(Node, name=name)
+    own_url = addresses.absolute(request, "/").removesuffix("/")
+    reached_at = own_url if not node.is_linked else "" if node.link.is_dialled else node.link.url
+    context = {"installation": joining.Installation(reached_at), "wheel_path": joining.wheel_path()}
+    return render(
+        request, "servers/node_update.html", context | {"node": node, "wheel": wheel.own(), "unit": joining.UNIT}
+    )
+
+
+@login_not_required
+@require_safe
+def download(request: HttpRequest, ticket: str, file: str) -> HttpResponse:
+    if not joining.is_ticket(ticket) or file != wheel.own().name:
+        advice = "This address has expired, or the panel has been upgraded since. Its Nodes page makes a new command.\n"
+        return HttpResponse(advice, content_type="text/plain", status=403)
+    headers = {"Content-Disposition": content_disposition_header(True, file)}
+    return HttpResponse(wheel.own().content, "application/zip", headers=headers)
+
+
+@require_http_methods(["GET", "POST"])
+@requires(Role.ADMIN)
+def remove(request: Request, name: str) -> HttpResponse:
+    node = get_object_or_404(Node, name=name)
+    if request.method == "GET":
+        context = {"node": node, "live": node.runs.live(), "profiles": Profile.objects.filter(current__node=node)}
+        return render(request, "servers/node_remove.html", context)
+    try:
+        messages.success(request, fleet.remove(node, request.user))
+    except Refused as refusal:
+        messages.error(request, str(refusal))
+    return redirect("servers:nodes")
