@@ -7,7 +7,10 @@ from typing import Any
 
 from django import forms
 from django.forms.renderers import TemplatesSetting
+from django.forms.utils import flatatt
 from django.http import HttpRequest, QueryDict
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 
 from controlpanel.errors import Refused
 
@@ -95,3 +98,15 @@ def refusal_on(form: forms.BaseForm, field: str | None = None) -> Iterator[None]
         yield
     except Refused as refusal:
         form.add_error(field, str(refusal))
+
+
+class LongSelect(forms.Select):
+    """Django renders a template for each option, which for a fleet's profiles takes a fifth of a second."""
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
+        chosen = self.format_value(value) or ()
+        rows = ((key, " selected" * (str(key) in chosen), label) for key, label in self.choices)
+        options = format_html_join("", '<option value="{}"{}>{}</option>', rows)
+        return format_html(
+            '<select name="{}"{}>{}</select>', name, flatatt(self.build_attrs(self.attrs, attrs)), options
+        )

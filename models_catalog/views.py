@@ -12,6 +12,7 @@ from controlpanel.errors import Refused
 from controlpanel.forms import posted
 from controlpanel.hub.offers import Role as QuantRole
 from controlpanel.hub.wanted import read_wanted
+from controlpanel.paging import page_of
 from models_catalog import finding, headers
 from models_catalog.forms import TokenForm
 from models_catalog.models import HubToken, Quant, Repository
@@ -24,7 +25,10 @@ def quants(request: Request) -> HttpResponse:
     merely_listed = Q(source=Quant.Source.HUB, copies=None, revisions=None)
     ours = Quant.objects.of_models().exclude(pk__in=Quant.objects.filter(merely_listed))
     found = ours.select_related("model").annotate(shards=Count("files")).order_by(*Quant._meta.ordering or ())
-    return render(request, "catalog/quants.html", {"quants": found, "repositories": Repository.objects.all()})
+    page = page_of(request, found, 100)
+    return render(
+        request, "catalog/quants.html", {"page": page, "quants": page, "repositories": Repository.objects.all()}
+    )
 
 
 @require_http_methods(["GET", "POST"])

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, F, OuterRef, Q
 from django.utils import timezone
 
 from controlpanel.protocol import Kind, State
-from servers.gauges import Gauges
-from servers.models import Copy, Profile, Run
+from servers.models import Copy, Node, Profile, Run
 
 FAILURES_MATTER_FOR = timedelta(days=1)
 MOST_OF_A_KIND = 10
@@ -23,24 +22,43 @@ class Item:
     sentence: str
 
 
-def items(profiles: Iterable[Profile], machines: Iterable[Gauges]) -> list[Item]:
+def suspects() -> list[int]:
+    """The profiles that `items` may have something to say of, so that no other has to be loaded."""
+    later = Run.objects.filter(profile=OuterRef("profile"), created_at__gt=OuterRef("created_at"))
+    is_current = Q(revision=F("profile__current"))
+    failed = Run.objects.filter(
+        is_current, state__in=[State.FAILED, State.LOST], ended_at__gt=timezone.now() - FAILURES_MATTER_FOR
+    )
+    odd = Run.objects.wanted().filter(~is_current | Q(attempt__gt=1, state__in=[State.QUEUED, State.STARTING]))
+    found = (failed.filter(~Exists(later)) | odd).filter(profile__isnull=False)
+    return list(found.values_list("profile", flat=True)[: 2 * MOST_OF_A_KIND])
+
+
+def items(profiles: Iterable[Profile], nodes: Iterable[Node]) -> list[Item]:
     """Nodes first: a silent one explains much else."""
-    return [*_of_nodes(machines), *_of_servers(profiles), *_of_jobs(), *_of_copies()]
+    return [*_of_nodes(nodes), *_of_servers(profiles), *_of_jobs(), *_of_copies()]
 
 
-def _of_nodes(machines: Iterable[Gauges]) -> Iterator[Item]:
-    for machine in machines:
-        node, hardware, url = machine.node, machine.hardware, machine.node.get_absolute_url()
+def _of_nodes(nodes: Iterable[Node]) -> Iterator[Item]:
+    for node in nodes:
+        hardware = node.status.hardware if hasattr(node, "status") else None
         if not node.is_online:
             silence = (
                 "It has fallen silent. Its servers may well be running." if hardware else "It has not reported yet."
             )
-            yield Item("offline", node, url, silence)
+            yield Item(
+                "offline", node, node.get_absolute_url(), (hasattr(node, "status") and node.status.problem) or silence
+            )
             continue
-        for problem in filter(None, [node.status.problem, hardware and hardware.gpu_problem]):
-            yield Item("error", node, url, str(problem))
+        for problem in filter(None, [node.status.problem, hardware and hardware.get("gpu_problem")]):
+            yield Item("error", node, node.get_absolute_url(), str(problem))
         for stray in node.strays:
-            yield Item("warning", node, url, f"It runs {stray.name or stray.kind}, of which the panel has no record.")
+            yield Item(
+                "warning",
+                node,
+                node.get_absolute_url(),
+                f"It runs {stray.name or stray.kind}, of which the panel has no record.",
+            )
 
 
 def _of_servers(profiles: Iterable[Profile]) -> Iterator[Item]:

@@ -76,7 +76,10 @@ class Gauges:
     def of(nodes: Iterable[Node], *, history: bool = False) -> list["Gauges"]:
         servers: dict[int, dict[int, str]] = defaultdict(dict)
         running: dict[int, list[Run]] = defaultdict(list)
-        for run in Run.objects.live().only("node", "pid", "title", "state", "predicted", "measured"):
+        nodes = list(nodes)
+        for run in (
+            Run.objects.live().filter(node__in=nodes).only("node", "pid", "title", "state", "predicted", "measured")
+        ):
             servers[run.node_id][run.pid or 0] = run.title
             running[run.node_id] += [run] * (run.state == State.RUNNING)
         most = samples.SECONDS + 1 if history else 1

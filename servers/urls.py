@@ -35,6 +35,7 @@ urlpatterns = [
     path("servers/", profiles.servers, name="servers"),
     path("profiles/new/", editor.edit, name="new_profile"),
     path("profiles/paste/", paste.paste, name="paste"),
+    path("profiles/gpus/", editor.gpu_table, name="gpu_table"),
     path("profiles/preview/", editor.preview, name="preview"),
     path("servers/<profile:name>/", profiles.server, name="server"),
     path("servers/<profile:name>/edit/", editor.edit, name="edit"),

@@ -6,12 +6,12 @@ from typing import Any
 from django.urls import reverse
 
 from controlpanel.chat import attachments
+from controlpanel.chat.choices import Choice
 from controlpanel.chat.forms import MOST_COMPARED
 from controlpanel.chat.thread import Thread
-from servers.models import Profile
 
 
-def context(thread: Thread | None, chosen: Sequence[Profile]) -> dict[str, Any]:
+def context(thread: Thread | None, chosen: Sequence[Choice]) -> dict[str, Any]:
     facts = {
         "url": thread.conversation.get_absolute_url() if thread else None,
         "newUrl": reverse("chat:new"),

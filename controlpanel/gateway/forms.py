@@ -7,7 +7,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from controlpanel.accounts.models import Activity, ApiKey, User
-from controlpanel.forms import CountField, PastedField
+from controlpanel.forms import CountField, LongSelect, PastedField
 from controlpanel.gateway.models import Use
 from servers.models import Profile
 
@@ -96,7 +96,7 @@ class UsageForm(forms.Form):
     person = forms.ModelChoiceField(
         User.objects.all(), required=False, empty_label="Everyone", to_field_name="username"
     )
-    model = forms.ChoiceField(required=False)
+    model = forms.ChoiceField(required=False, widget=LongSelect)
 
     def __init__(self, data: dict[str, Any]) -> None:
         super().__init__({"days": 30} | data)

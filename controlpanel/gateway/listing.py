@@ -1,9 +1,10 @@
 """The models that a caller can ask for, and what is true of each, whether it runs or not."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from controlpanel.gateway.dialects import Json
-from controlpanel.gateway.directory import Caller, Directory
+from controlpanel.gateway.directory import Caller, Directory, Entry
 from controlpanel.protocol import State
 from servers.models import Profile
 
@@ -80,18 +81,19 @@ class Listed:
         }
 
 
-def listed(directory: Directory, caller: Caller) -> list[Listed]:
-    profiles = {profile.pk: profile for profile in Profile.objects.for_display()}
+def listed(names: Mapping[str, Sequence[Entry]]) -> list[Listed]:
+    wanted = {entry.pk for entries in names.values() for entry in entries}
+    profiles = Profile.objects.for_display().in_bulk(wanted)
     named = {
-        name: tuple(profiles[entry.pk] for entry in entries if entry.pk in profiles)
-        for name, entries in directory.names(caller).items()
+        name: tuple(profiles[entry.pk] for entry in entries if entry.pk in profiles) for name, entries in names.items()
     }
     return [Listed(name, members) for name, members in named.items() if members]
 
 
 def as_json(directory: Directory, caller: Caller, name: str = "") -> Json:
     """The list, or the one that is named."""
-    models = [each.as_json() for each in listed(directory, caller) if name.lower() in ("", each.name.lower())]
+    names = {each: entries for each, entries in directory.names(caller).items() if name.lower() in ("", each.lower())}
+    models = [each.as_json() for each in listed(names)]
     if name and models:
         return models[0]
     ends = {"first_id": models[0]["id"], "last_id": models[-1]["id"]} if models else {}

@@ -1,6 +1,6 @@
 """The field that chooses GPUs: which ones, in what order, with what shares."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from django import forms
@@ -10,17 +10,19 @@ from servers.models import Node
 
 
 class GpuTable(forms.Widget):
-    """A row for each card. Its value is a list of `{"uuid", "share"}`, in order."""
+    """A row for each card of the chosen node. Its value is a list of `{"uuid", "share"}`, in order."""
 
     template_name = "forms/gpu_table.html"
     use_fieldset = True
+    node: Callable[[], object] = staticmethod(lambda: None)  # gives its id
 
     def get_context(self, name: str, value: Any, attrs: dict[str, Any] | None) -> dict[str, Any]:
         chosen = {gpu["uuid"]: gpu | {"order": order} for order, gpu in enumerate(value or [], start=1)}
+        nodes, asked = Node.objects.select_related("status"), str(self.node())
+        node = nodes.filter(pk=asked[:18]).first() if asked.isdecimal() else nodes.first()
         rows = [
-            {"uuid": gpu.uuid, "gpu": gpu, "node": node, "chosen": chosen.pop(gpu.uuid, None)}
-            for node in Node.objects.select_related("status")
-            for gpu in (node.hardware.gpus if node.hardware else ())
+            {"uuid": gpu.uuid, "gpu": gpu, "chosen": chosen.pop(gpu.uuid, None)}
+            for gpu in (node.hardware.gpus if node and node.hardware else ())
             if gpu.uuid
         ]
         missing = [{"uuid": uuid, "chosen": choice} for uuid, choice in chosen.items()]

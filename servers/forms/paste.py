@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 
+from controlpanel.forms import LongSelect
 from controlpanel.llama.paste import shell
 from servers.forms.profile import BuildField, choices_of_build
 from servers.models import Build, Profile
@@ -25,7 +26,8 @@ class PasteForm(forms.Form):
     file = forms.FileField(label="Or a file", required=False)
     build = BuildField(Build.objects.none(), required=False, empty_label="The one it names, or else the newest")
     onto = forms.ModelChoiceField(
-        Profile.objects.all(),
+        Profile.objects.only("name"),
+        widget=LongSelect,
         label="On top of",
         required=False,
         to_field_name="name",

@@ -11,7 +11,7 @@ from django.forms.models import ModelChoiceIterator
 from controlpanel import units
 from controlpanel.accounts.models import User
 from controlpanel.errors import Refused
-from controlpanel.forms import PastedField, ProseField, refusal_on
+from controlpanel.forms import LongSelect, PastedField, ProseField, refusal_on
 from controlpanel.llama import fitting
 from controlpanel.llama.advice import review
 from controlpanel.llama.command import as_shell, server_groups, variables
@@ -35,6 +35,8 @@ ALWAYS_OPEN = ("What to run", "Context and slots", "GPUs and split", "Other flag
 
 
 class BuildField(forms.ModelChoiceField[Build]):
+    widget = LongSelect
+
     def label_from_instance(self, obj: Build) -> str:
         return f"{obj} (on {obj.node})"
 
@@ -58,13 +60,13 @@ class QuantField(forms.ModelChoiceField[Quant]):
 
 
 def choices_of_build() -> Any:
-    return Build.objects.usable().select_related("node__status").defer(*LONG_FIELDS)
+    return Build.objects.usable().select_related("node").defer(*LONG_FIELDS)
 
 
 class ProfileForm(SettingsFields, ServingForm):
     editor: User  # who is filling it in; see `for_editor`
 
-    node = forms.ModelChoiceField(Node.objects.select_related("status"), empty_label=None)
+    node = forms.ModelChoiceField(Node.objects.all(), empty_label=None, widget=LongSelect)
     build = BuildField(Build.objects.none(), empty_label=None)
     quant = QuantField(
         Quant.objects.of_models().filter(flaw="").select_related("model").prefetch_related("files"), empty_label=None
@@ -95,6 +97,8 @@ class ProfileForm(SettingsFields, ServingForm):
         if like := self.was or like:
             self.open_with(like.build, like.quant, like.settings)
             self.initial["based_on"] = like.number
+        table: Any = self.fields["gpus"].widget
+        table.node = lambda: self["node"].value()
         quant_field: Any = self.fields["quant"]
         if (asked := str(self.initial.get("quant", ""))) and asked not in map(
             str, quant_field.queryset.values_list("pk", flat=True)

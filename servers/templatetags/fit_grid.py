@@ -8,14 +8,17 @@ from django import template
 from django.template import RequestContext
 
 from controlpanel.llama.memory.planner import usual_context
+from controlpanel.paging import page_of
 from controlpanel.protocol import Kind
 from models_catalog.models import Quant
 from servers.forms.plans import USUAL_RAM, WishForm
 from servers.grid import grid
-from servers.models import Run
-from servers.templatetags.node_facts import all_nodes, lookalikes
+from servers.models import Node, Run
+from servers.templatetags.node_facts import lookalikes
 
 STOPS = [thousands * 1024 for thousands in (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)]
+
+NODES_A_PAGE = 4
 
 register = template.Library()
 
@@ -24,7 +27,8 @@ register = template.Library()
 def fit_grid(context: RequestContext, quants: Sequence[Quant], title: str, downloads: bool = True) -> dict[str, Any]:
     form = WishForm(context.request.GET)
     architecture = next((quant.architecture for quant in quants if quant.architecture), "")
-    targets = list(filter(None, [*(form.on(node, architecture) for node in all_nodes()), form.imagined]))
+    page = page_of(context.request, Node.objects.select_related("status"), NODES_A_PAGE)
+    targets = list(filter(None, [*(form.on(node, architecture) for node in page), form.imagined]))
     trained = max((quant.trained_context or 0 for quant in quants), default=0)
     asked = min(form.wish.context or usual_context(trained), trained or 2**24)
     stops = sorted({asked, trained, *(stop for stop in STOPS if stop < trained)}) if trained else []
@@ -32,7 +36,8 @@ def fit_grid(context: RequestContext, quants: Sequence[Quant], title: str, downl
         (name, value) for name, value in form.cleaned_data.items() if value and name not in ("node", "build")
     ]
     return {
-        **{name: context.get(name) for name in ("user", "csrf_token", "marked", "trouble")},
+        **{name: context.get(name) for name in ("user", "csrf_token", "marked", "trouble", "request")},
+        "page": page,
         "title": title,
         "form": form,
         "context": asked,

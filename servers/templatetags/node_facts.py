@@ -6,19 +6,27 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from django import template
+from django.db.models import Window
+from django.db.models.functions import RowNumber
 from django.template import RequestContext
 
 from models_catalog.models import Quant
 from servers.models import Copy, Node, Profile
 
+MOST_HOLDERS, MOST_LISTED = 4, 10
+
 register = template.Library()
 
 
 @register.simple_tag
-def holders() -> dict[int, list[Copy]]:
-    """The copies of each quant, by its id."""
+def holders(quants: Iterable[Quant]) -> dict[int, list[Copy]]:
+    """The first copies of each quant, by its id."""
     found = defaultdict(list)
-    for copy in Copy.objects.select_related("node", "run__node__status").defer("run__result").order_by("node__name"):
+    copies = (
+        Copy.objects.filter(quant__in=list(quants)).select_related("node", "run__node__status").defer("run__result")
+    )
+    ranked = copies.annotate(rank=Window(RowNumber(), partition_by="quant", order_by="node__name"))
+    for copy in ranked.filter(rank__lte=MOST_HOLDERS + 1).order_by("node__name"):
         found[copy.quant_id].append(copy)
     return found
 
@@ -28,7 +36,9 @@ def lookalikes(quants: Iterable[Quant]) -> dict[int, list[str]]:
     """The nodes on which a scan found files with each quant's name and size."""
     scanned = defaultdict(list)
     for path, size, node in (
-        Copy.objects.whole().filter(quant__source="").values_list("path", "quant__size", "node__name")
+        Copy.objects.whole()
+        .filter(quant__source="", quant__size__in={quant.size for quant in quants})
+        .values_list("path", "quant__size", "node__name")
     ):
         scanned[posixpath.basename(path), size].append(node)
     return {quant.pk: scanned[quant.file_name, quant.size] for quant in quants}
@@ -40,25 +50,28 @@ def of(by_quant: Mapping[int, list[Any]], quant: Quant) -> list[Any]:
 
 
 @register.simple_tag
-def all_nodes() -> list[Node]:
-    return list(Node.objects.select_related("status"))
+def only_node() -> Node | None:
+    nodes = Node.objects.all()[:2]
+    return nodes[0] if len(nodes) == 1 else None
 
 
 @register.inclusion_tag("servers/_quant_use.html", takes_context=True)
 def quant_use(context: RequestContext, quant: Quant) -> dict[str, Any]:
-    copies = list(Copy.objects.filter(quant=quant).select_related("node", "run__node__status", "quant__model"))
-    taken = {copy.node_id for copy in copies if not copy.problem}
+    copies = Copy.objects.filter(quant=quant).select_related("node", "run__node__status", "quant__model")
+    others = Node.objects.select_related("status").exclude(pk__in=copies.filter(problem="").values("node"))
+    profiles = Profile.objects.filter(current__quant=quant)
     projector = quant.projector
     return {
         "request": context.request,
         "user": context["user"],
         "quant": quant,
-        "copies": copies,
+        "copies": list(copies.order_by("path", "node__name")[:MOST_LISTED]),  # those on their way first
+        "more_copies": max(0, copies.count() - MOST_LISTED),
         "projector": projector,
-        "companion_copies": projector and Copy.objects.filter(quant=projector).select_related("node", "run"),
-        "nodes": [node for node in all_nodes() if node.pk not in taken]
-        if quant.is_downloadable and not quant.flaw
-        else [],
+        "companion_copies": projector
+        and Copy.objects.filter(quant=projector).select_related("node", "run")[:MOST_LISTED],
+        "nodes": list(others) if quant.is_downloadable and not quant.flaw else [],
         "lookalikes": Copy.objects.like(quant).select_related("node") if quant.is_downloadable else [],
-        "profiles": Profile.objects.filter(current__quant=quant).for_display(),
+        "profiles": profiles.for_display()[:MOST_LISTED],
+        "more_profiles": max(0, profiles.count() - MOST_LISTED),
     }

@@ -10,16 +10,21 @@ from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.models import Role, User
 from controlpanel.errors import Refused
 from controlpanel.forms import posted
+from controlpanel.paging import page_of
 from servers.forms import NotesForm
 from servers.models import Build, Profile, Run
 from servers.models.build import LONG_FIELDS
+
+BUILDS_A_PAGE = 50
 
 
 @require_safe
 def builds(request: Request) -> HttpResponse:
     found = Build.objects.present().select_related("node", "run__node__status").defer(*LONG_FIELDS, "run__result")
     in_use = Count("revisions", filter=Q(revisions__profile__current=F("revisions")))
-    return render(request, "servers/builds.html", {"builds": found.annotate(users=in_use).order_by("-created_at")})
+    searched = ["name", "node__name", "ref", "version"]
+    page = page_of(request, found.annotate(users=in_use).order_by("-created_at"), BUILDS_A_PAGE, searched)
+    return render(request, "servers/builds.html", {"page": page, "builds": page})
 
 
 @require_safe

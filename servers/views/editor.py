@@ -14,7 +14,7 @@ from django.views.decorators.http import require_http_methods, require_POST, req
 
 from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.models import Role
-from controlpanel.forms import posted, refusal_on
+from controlpanel.forms import Renderer, posted, refusal_on
 from controlpanel.hub.offers import Role as QuantRole
 from controlpanel.llama import fitting
 from controlpanel.llama.allowed import OWNED_FLAGS, is_allowed
@@ -24,6 +24,7 @@ from controlpanel.llama.spelling import FLASH_ATTENTION, LOAD_MODE, SETTING_OF, 
 from models_catalog.models import Quant
 from servers import stacks
 from servers.forms import ProfileForm
+from servers.forms.gpus import GpuTable
 from servers.forms.settings import shown
 from servers.models import Build, Copy, Profile
 
@@ -144,3 +145,11 @@ def flags(request: Request, pk: int) -> HttpResponse:
         for section, group in groupby(others, lambda flag: flag.section)
     ]
     return render(request, "servers/_flags.html", {"sections": sections, "count": len(others)})
+
+
+@require_safe
+def gpu_table(request: Request) -> HttpResponse:
+    """For when another node has been chosen."""
+    table = GpuTable()
+    table.node = lambda: request.GET.get("node")
+    return HttpResponse(table.render("gpus", [], renderer=Renderer()))

@@ -1,4 +1,6 @@
 from django.contrib import messages
+from django.db.models import OuterRef, Subquery
+from django.db.models.functions import Coalesce
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST, require_safe
@@ -6,29 +8,36 @@ from django.views.decorators.http import require_POST, require_safe
 from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.models import Role
 from controlpanel.errors import Refused
+from controlpanel.paths import LOCAL_NODE
 from models_catalog.models import Quant
 from servers import attention, demo
 from servers.gauges import Gauges
 from servers.models import Build, Node, Profile, Run
 
-MOST_RESTING = 5
+MOST_LIVE, MOST_RESTING, MOST_JOBS, MOST_NODES = 20, 5, 10, 6
 
 
 @require_safe
 def overview(request: Request) -> HttpResponse:
-    profiles, machines = list(Profile.objects.for_display()), Gauges.of(Node.objects.select_related("status"))
-    resting = [profile for profile in profiles if not (profile.run and profile.run.is_live)]
-    resting.sort(
-        key=lambda profile: profile.run.created_at if profile.run else profile.revision.created_at, reverse=True
-    )
+    """The start of each list. Attention alone looks at the whole fleet."""
+    live = list(dict.fromkeys(Run.objects.servers().live().exclude(profile=None).values_list("profile", flat=True)))
+    last_run = Subquery(Run.objects.filter(profile=OuterRef("pk")).values("created_at")[:1])
+    others = Profile.objects.exclude(pk__in=Run.objects.live().exclude(profile=None).values("profile"))
+    resting = list(others.order_by(Coalesce(last_run, "current__created_at").desc()).values_list("pk", flat=True))
+    wanted = [*live[:MOST_LIVE], *resting[:MOST_RESTING], *attention.suspects()]
+    profiles = Profile.objects.for_display().in_bulk(wanted)
+    nodes = list(Node.objects.select_related("status", "link"))
     context = {
         "profiles": profiles,
-        "attention": attention.items(profiles, machines),
-        "live": [profile for profile in profiles if profile.run and profile.run.is_live],
-        "resting": resting[:MOST_RESTING],
+        "attention": attention.items(profiles.values(), nodes),
+        "live": [profile for pk, profile in profiles.items() if pk in live[:MOST_LIVE]],
+        "more_live": len(live[MOST_LIVE:]),
+        "resting": [profiles[pk] for pk in resting[:MOST_RESTING] if pk in profiles],
         "more_resting": len(resting[MOST_RESTING:]),
-        "jobs": Run.objects.jobs().live().for_display()[:20],
-        "machines": machines,
+        "jobs": Run.objects.jobs().live().for_display()[:MOST_JOBS],
+        "machines": Gauges.of(nodes[:MOST_NODES]),
+        "more_nodes": len(nodes[MOST_NODES:]),
+        "demo_node": min(nodes, key=lambda node: (not node.is_online, node.name != LOCAL_NODE), default=None),
         "has_build": Build.objects.usable().exists,
         "has_quant": Quant.objects.exists,
     }

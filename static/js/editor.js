@@ -74,6 +74,15 @@ async function listFlags() {
   filterFlags();
 }
 
+async function listGpus() {
+  const node = form.elements.node.value;
+  const response = await fetch(`${byId("gpu-table").dataset.url}?node=${node}`, { redirect: "error" }).catch(() => null);
+  const table = response?.ok && (await response.text());
+  if (!table || node !== form.elements.node.value) return;
+  byId("gpu-table").outerHTML = table;
+  previewSoon(0);
+}
+
 function filterFlags() {
   const words = byId("flag-search").value.toLowerCase().split(/\s+/);
   for (const row of byId("flag-list").querySelectorAll("li")) {
@@ -84,6 +93,7 @@ function filterFlags() {
 if (form) {
   form.addEventListener("input", ({ target }) => {
     if (target.id === "flag-search") return filterFlags();
+    if (target.name === "node") listGpus();
     if (target.name === "build") listFlags();
     previewSoon();
   });

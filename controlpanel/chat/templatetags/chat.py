@@ -1,12 +1,15 @@
 import json
+from collections.abc import Collection, Iterable
 from datetime import timedelta
 from typing import Any
 
 from django import template
 from django.utils import timezone
+from django.utils.html import format_html_join
 from django.utils.safestring import SafeString
 
 from controlpanel.chat import box, markdown
+from controlpanel.chat.choices import Choice, choices
 from controlpanel.chat.thread import Thread
 from servers.models import Profile
 
@@ -29,13 +32,31 @@ def tool_call(call: dict[str, str]) -> SafeString:
     return markdown.code(arguments, "json", f"Calls {call['name']}")
 
 
+@register.simple_tag
+def options(profiles: Iterable[Choice]) -> SafeString:
+    """A loop in a template would take five times as long."""
+    rows = ((each.pk, each.name, each.context or "", " data-ready" * each.takes_requests, each) for each in profiles)
+    return format_html_join(
+        "", '<option id="profile-{0}" value="{0}" data-name="{1}" data-context="{2}"{3}>{4}</option>', rows
+    )
+
+
+@register.simple_tag
+def tick_boxes(profiles: Iterable[Choice], ticked: Collection[str]) -> SafeString:
+    rows = ((each.pk, " checked" * (each.name in ticked), each) for each in profiles)
+    return format_html_join(
+        "", '<label id="profile-{0}"><input type="checkbox" name="profile" value="{0}"{1}> {2}</label>', rows
+    )
+
+
 @register.inclusion_tag("chat/_embedded.html", takes_context=True)
 def chat_with(context: template.Context, profile: Profile) -> dict[str, Any]:
     """For a server's page. It goes on with the reader's own latest chat, so that a reload loses nothing."""
     request = context["request"]
-    given = {"profile": profile, "profiles": [profile], "is_embedded": True, "csrf_token": context.get("csrf_token")}
+    offered = choices(only=profile)
+    given = {"profile": profile, "profiles": offered, "is_embedded": True, "csrf_token": context.get("csrf_token")}
     if "X-Refresh" in request.headers:  # the thread looks after itself
         return given
     private = request.user.conversations.filter(profile=profile, is_shared=False)
     recent = private.filter(updated_at__gt=timezone.now() - STILL_CURRENT).first()
-    return given | box.context(recent and Thread(recent), [profile])
+    return given | box.context(recent and Thread(recent), offered)

@@ -7,17 +7,17 @@ from django.views.decorators.http import require_http_methods, require_POST, req
 
 from controlpanel.accounts.access import Request
 from controlpanel.accounts.models import Activity
+from controlpanel.chat.choices import choices
 from controlpanel.chat.forms import MOST_COMPARED, MOST_TRIED, PromptForm
 from controlpanel.chat.models import Conversation, Message, Prompt
 from controlpanel.forms import posted
-from servers.models import Profile
 
 
 @require_safe
 def prompts(request: Request) -> HttpResponse:
     context = {
         "prompts": [(each, each.is_editable_by(request.user)) for each in Prompt.objects.select_related("author")],
-        "profiles": Profile.objects.for_display(),
+        "profiles": choices(),
         "chosen": request.GET.getlist("model"),
         "most": MOST_COMPARED,
         "most_tried": MOST_TRIED,

@@ -13,12 +13,12 @@ from django.views.decorators.http import require_POST, require_safe
 from controlpanel import addresses
 from controlpanel.accounts.access import Request
 from controlpanel.chat import box, exports, search, wire
+from controlpanel.chat.choices import choices
 from controlpanel.chat.forms import ThreadForm
 from controlpanel.chat.models import Attachment, Conversation, Message
 from controlpanel.chat.thread import Thread
 from controlpanel.gateway.dialects import CHAT
 from controlpanel.protocol import State
-from servers.models import Profile
 
 LISTED, FOUND_A_PAGE = 50, 30
 
@@ -36,7 +36,7 @@ def answer_in(conversation: Conversation, message: int) -> Message:
 def chat(request: Request, pk: UUID | None = None) -> HttpResponse:
     conversation = pk and opened(request, pk)
     listed = Conversation.objects.defer("settings")
-    profiles = Profile.objects.for_display()
+    profiles = choices()
     context: dict[str, Any] = {
         "conversation": conversation,
         "may_delete": conversation and conversation.is_deletable_by(request.user),

@@ -1,11 +1,13 @@
 """The Connect page: a person's own keys, and the files that set up a client."""
 
+import heapq
 from typing import Any
 
 from django.contrib import messages
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils import timezone
+from django.utils.html import format_html_join
 from django.utils.http import content_disposition_header
 from django.views.decorators.http import require_http_methods, require_POST
 
@@ -22,6 +24,9 @@ from controlpanel.protocol import State
 from models_catalog.models import Quant
 from servers.models import Profile
 
+MOST_MODELS = 30  # in one set-up. Any other can be chosen, and then it is in.
+MOST_LISTED = 10
+
 
 @require_http_methods(["GET", "POST"])
 def connect(request: Request) -> HttpResponse:
@@ -34,7 +39,8 @@ def connect(request: Request) -> HttpResponse:
         "form": form,
         "new_key": new_key,
         "keys": [(key, *spent.get(key.pk, (0, 0))) for key in request.user.keys.unrevoked()],
-        "profiles": Profile.objects.for_display(),
+        "profiles": Profile.objects.for_display()[:MOST_LISTED],
+        "more_profiles": max(0, Profile.objects.count() - MOST_LISTED),
         "base_url": addresses.absolute(request, "/v1"),
     }
     is_refresh = "X-Refresh" in request.headers  # of the list of servers alone
@@ -45,7 +51,17 @@ def _setup(request: Request, secret: str) -> dict[str, Any]:
     """The key comes only in a form's body, as an address would be logged."""
     given = request.GET.dict() | request.POST.dict()
     key = request.user.keys.usable().filter(digest=digest(secret)).first() if secret else None
-    models = listed(Directory.load(), Caller.of(key) if key else Caller.chatting(request.user))
+    names = Directory.load().names(Caller.of(key) if key else Caller.chatting(request.user))
+
+    def need(name: str) -> tuple[bool, ...]:
+        return (
+            name == given.get("model"),
+            any(entry.is_default for entry in names[name]),
+            any(entry.server for entry in names[name]),
+        )
+
+    described = set(heapq.nlargest(MOST_MODELS, names, key=need))
+    models = listed({name: entries for name, entries in names.items() if name in described})
     if not models:
         return {"is_out_of_scope": bool(key), "secret": secret}
     Quant.fetch_headers([profile.revision.quant for model in models for profile in model.profiles])
@@ -60,6 +76,7 @@ def _setup(request: Request, secret: str) -> dict[str, Any]:
     facts = Facts(addresses.absolute(request, "/").removesuffix("/"), secret if key else "", model, [model, *others])
     return {
         "models": models,
+        "further": format_html_join("", "<option>{}</option>", ([name] for name in names if name not in described)),
         "model": model,
         "clients": CLIENTS,
         "slug": slug,

@@ -25,7 +25,7 @@ def usage(request: Request) -> HttpResponse:
     uses, tickets = form.narrow(Use.objects.all(), "day"), dispatcher.tickets()
     tables = {
         "Person": ("user__username", uses.totals("user__username")),
-        "Model": ("model", uses.totals("model")),
+        "Model": ("model", uses.totals("model")[:MOST_SHOWN]),
         "Day": ("day", uses.totals("day").order_by("-day")[:366]),
     }
     context = {

@@ -1,0 +1,38 @@
+"""What the link costs a stream and a request, beside asking the same llama-server directly.
+
+python -m benchmarks.link
+"""
+
+import statistics
+
+from benchmarks.common import scratch_panel, show
+from benchmarks.gateway import CHAT, Way
+from tests.support import ggufs
+from tests.support.api import question
+from tests.support.remote import Remote
+
+TOKENS, STREAMS, REQUESTS = 200, 15, 500
+
+
+def main():
+    with scratch_panel() as (panel, admin, folder), Remote(folder / "far") as node:
+        ggufs.write_model(folder / "models" / "Slow-F32.gguf", layers=12, hidden=4096)
+        node.join(panel, "far").furnish(admin, folder)
+        admin.make_profile("steady", node="far", quant="Slow", context=1024, slots=1, threads=1)
+        admin.start("steady")
+        run = panel.run("steady")
+        ways = Way(run["port"], run["key"], "steady"), Way(panel.port, admin.new_key(), "steady")
+
+        body = question(max_tokens=TOKENS, stream=True, temperature=0, ignore_eos=True)
+        rounds = [[TOKENS / way.times(CHAT, body, 1)[0] for way in ways] for _ in range(STREAMS)]
+        share = statistics.median(linked / direct for direct, linked in rounds)
+        direct, linked = map(statistics.median, zip(*rounds, strict=True))
+        figure = f"{linked:.1f} tok/s, and {direct:.1f} directly: {share:.1%}"
+        show(f"A stream of {TOKENS} tokens, {STREAMS} interleaved runs", figure, "98%", share >= 0.98)
+
+        direct, linked = (1000 * statistics.median(way.times("/tokenize", {"content": "w1"}, REQUESTS)) for way in ways)
+        show(f"/tokenize, {REQUESTS} requests", f"{linked:.2f} ms, and {direct:.2f} directly")
+
+
+if __name__ == "__main__":
+    main()

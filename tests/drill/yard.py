@@ -1,0 +1,136 @@
+"""The machines. This runs inside namespaces of its own, so no address and no mount of the host's is touched."""
+
+import contextlib
+import os
+import sqlite3
+import struct
+import subprocess
+from pathlib import Path
+
+import httpx
+
+from tests.support import tools
+from tests.support.panel import Panel, furnish
+from tests.support.remote import Remote, code_in
+from tests.support.waiting import wait_for
+
+PORT = 8910
+NAMES = ("one", "two", "three")  # the panel dials the last
+
+
+def run(*argv):
+    subprocess.run(list(map(str, argv)), check=True)
+
+
+class Machine:
+    """A disk and a clock of its own, and the Llamayard on them."""
+
+    def __init__(self, folder, name, kind):
+        self.name, self.disk, self.clock = name, folder / name, folder / f"{name}.clock"
+        self.disk.mkdir()
+        run("mount", "-t", "tmpfs", "-o", "size=64m", "none", self.disk)
+        self.clock.write_bytes(bytes(8))
+        shim, source = folder / f"{name}-clock.so", Path(__file__).with_name("clock.c")
+        run(tools.need("cc"), "-shared", "-fPIC", f'-DOFFSET_FILE="{self.clock}"', "-o", shim, source, "-ldl")
+        self.yard = kind(self.disk / "data")
+        self.yard.output_file = folder / f"{name}.out"
+        self.yard.env = {key: value for key, value in self.yard.env.items() if not key.lower().endswith("_proxy")}
+        self.yard.env["LD_PRELOAD"] = str(shim)
+
+    def skew(self, seconds):
+        with self.clock.open("r+b") as file:
+            file.write(struct.pack("q", seconds))
+
+    @contextlib.contextmanager
+    def full_disk(self):
+        with contextlib.suppress(OSError), (self.disk / "ballast").open("wb", buffering=0) as ballast:
+            while True:
+                ballast.write(bytes(2**20))
+        yield
+        (self.disk / "ballast").unlink()
+
+
+class NodeMachine(Machine):
+    def __init__(self, folder, name, number):
+        super().__init__(folder, name, Remote)
+        self.network, self.cable, self.host = f"10.0.{number}", f"to-{name}", 2
+        self.keeper = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
+        wait_for(lambda: os.readlink(f"/proc/{self.keeper.pid}/ns/net") != os.readlink("/proc/self/ns/net"))  # noqa: PTH115
+        self.yard.wrapper = ["nsenter", "--target", str(self.keeper.pid), "--net", "--no-fork"]
+        run("ip", "link", "add", "name", self.cable, "type", "veth", "peer", "name", "wire", "netns", self.keeper.pid)
+        run("ip", "address", "add", f"{self.network}.1/24", "dev", self.cable)
+        self.ip("address", "add", f"{self.network}.2/24", "dev", "wire")
+        for device in ("lo", "wire"):
+            self.ip("link", "set", device, "up")
+        self.plug("up")
+
+    def ip(self, *words):
+        run(*self.yard.wrapper, "ip", *words)
+
+    def plug(self, state):
+        run("ip", "link", "set", self.cable, state)
+
+    def move(self):
+        """To another address, which is returned."""
+        self.ip("address", "flush", "dev", "wire")
+        self.host = self.host % 250 + 2
+        self.ip("address", "add", f"{self.network}.{self.host}/24", "dev", "wire")
+        return f"{self.network}.{self.host}:{PORT}"
+
+    def start(self):
+        self.yard.start()
+
+
+class PanelMachine(Machine):
+    def __init__(self, folder):
+        super().__init__(folder, "panel", Panel)
+        self.yard.port, self.database = PORT, self.yard.data / "llamayard.sqlite3"
+
+    def start(self):
+        self.yard.launch("--host", "0.0.0.0")
+
+    def copy_database(self, to):
+        with (
+            contextlib.closing(sqlite3.connect(self.database)) as live,
+            contextlib.closing(sqlite3.connect(to)) as copy,
+        ):
+            live.backup(copy)
+        return to
+
+
+class Yard(contextlib.ExitStack):
+    def build(self, folder):
+        run("ip", "link", "set", "lo", "up")
+        self.folder, self.panel = folder, PanelMachine(folder)
+        self.nodes = [NodeMachine(folder, name, number) for number, name in enumerate(NAMES, 1)]
+        self.machines = [self.panel, *self.nodes]
+        for node in self.nodes:
+            self.callback(node.keeper.kill)
+        for machine in self.machines:
+            self.callback(run, "umount", "--lazy", machine.disk)
+            self.enter_context(machine.yard)
+        panel = self.panel.yard.up("--host", "0.0.0.0")
+        admin = furnish(panel, folder)
+        headers = {"Authorization": f"Bearer {admin.new_key(manages='on')}", "Connection": "close"}
+        self.http = httpx.Client(base_url=panel.url, headers=headers, trust_env=False, timeout=5)
+        for node in self.nodes:
+            way = (
+                {"url": f"{node.network}.2:{PORT}"}
+                if node is self.nodes[-1]
+                else {"panel_url": f"{node.network}.1:{PORT}"}
+            )
+            node.yard.start("--join", code_in(self.call("POST", "/nodes", name=node.name, **way)["code"]))
+        for node in self.nodes:
+            wait_for(
+                lambda node=node: self.call("GET", f"/nodes/{node.name}")["online"],
+                explain=lambda node=node: node.yard.output,
+            )
+            admin.run_job("/builds/adopt/", node.name, path=str(tools.need("llama")), name=f"real-{node.name}")
+            admin.run_job("/models/scan/", node.name, folder=str(folder / "models"))
+            admin.make_profile(f"on-{node.name}", node=node.name, threads=1)
+            admin.start(f"on-{node.name}")
+        self.backups = [self.panel.copy_database(folder / "0.sqlite3")]
+        return self
+
+    def call(self, method, path, /, **body):
+        return self.http.request(method, f"/api/v1{path}", json=body or None).raise_for_status().json()

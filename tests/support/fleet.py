@@ -1,0 +1,174 @@
+"""Rows for a large fleet, and nodes that only say what they run. Their links and their Redis are real."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+from controlpanel.protocol import (
+    Command,
+    Disk,
+    Gpu,
+    GpuProcess,
+    Hardware,
+    Manifest,
+    NodeKeys,
+    Report,
+    RunReport,
+    Serving,
+    Speed,
+)
+from controlpanel.units import GIB
+
+PRESETS = ("llama-8b", "minimax-m2.5")
+
+
+def hardware(name, pids=(), rng=random):
+    gpus = [
+        Gpu(
+            index=index,
+            uuid=f"GPU-{index:02x}{int(name[-3:]):06x}-1111-2222-3333-444455556666",
+            name="NVIDIA RTX PRO 6000",
+            memory_total=96 * GIB,
+            memory_used=(20 if pids else 1) * GIB,
+            utilisation=rng.randrange(100),
+            temperature=rng.randrange(50, 80),
+            power=rng.uniform(80, 600),
+            power_limit=600,
+            pcie_width=16,
+            pcie_width_max=16,
+            processes=[GpuProcess(pid=pid, name="llama-server", memory=19 * GIB) for pid in pids[index // 2 :][:1]],
+        )
+        for index in range(8)
+    ]
+    figures = {"cpus": 64, "host_cpus": 64, "host_cores": 64, "ram_total": 512 * GIB, "host_ram": 512 * GIB}
+    disk = Disk(path="/workspace", total=2000 * GIB, free=900 * GIB)
+    changing = {"cpu_percent": rng.uniform(0, 50), "ram_used": rng.randrange(40, 60) * GIB, "uptime": time.monotonic()}
+    return Hardware(hostname=name, system="Linux", gpus=gpus, disk=disk, models_disk=disk, **figures, **changing)
+
+
+def seed(numbers, help_text=""):
+    """Ten profiles a node, of which four are started. Returns each node's join code."""
+    from django.db import transaction
+    from django.utils import timezone
+
+    from controlpanel.gateway.models import Use
+    from controlpanel.llama.settings import Settings
+    from controlpanel.watch.models import Alert, Cost
+    from models_catalog.models import Quant
+    from servers.joining import Installation, Invitation
+    from servers.models import Copy, Link, Profile
+    from tests.support import rows, shapes
+
+    quants, codes = [], []
+    for preset in PRESETS:
+        quants.append(Quant.objects.register(rows.found(model=preset, fingerprint=preset)))
+        quants[-1].learn_header(shapes.header(preset))
+    for number in numbers:
+        with transaction.atomic():
+            node = rows.node(name := f"node-{number:03}", **dict(hardware(name)))
+            node.hourly_price = 4.23
+            node.save()
+            codes.append(Invitation.issue(Link(node=node), Installation()).code)
+            build = rows.build(node, help_text)
+            Copy.objects.bulk_create(Copy(node=node, quant=quant, path=f"/models/{quant.pk}.gguf") for quant in quants)
+            Cost.objects.charge(node, 3600, 600)
+            Alert.objects.begin(node, "hot_gpu", "", "GPU 3 is at 87 °C.")
+            for index in range(10):
+                profile = Profile(name=f"model-{number:03}-{index}")
+                profile.revise(build=build, quant=quants[index > 7], settings=Settings(context=8192), by=None)
+                Use.objects.create(day=timezone.now(), node=node, model=profile.name, requests=9, generated_tokens=999)
+                if index < 4:
+                    profile.start(None)
+    return codes
+
+
+def fill_history(node):
+    """Every ring, to the brim."""
+    from controlpanel.watch import figures
+    from controlpanel.watch.models.history import RINGS, Point
+    from controlpanel.watch.scene import Scene
+
+    servers = {figures.of_profile(pk): [41.5, 1, 0, 38.2, 77.3] for pk in node.runs.values_list("profile", flat=True)}
+    for step, count in RINGS.items():
+        scenes = (Scene(node, Report(uptime=1, digest="", hardware=hardware(node.name))) for _ in range(count))
+        values = (figures.merge([figures.read(scene)]) | servers for scene in scenes)
+        last = int(time.time()) // step * step
+        Point.objects.put(step, {(node.pk, last - age * step): each for age, each in enumerate(values)})
+
+
+class Simulated:
+    def __init__(self, code, folder):
+        self.code, self.keys, self.socket = code, NodeKeys(code.name), folder / f"{code.name}.sock"
+        self.digest, self.orders, self.speeds = "", (), {}
+
+    async def run(self, url):
+        import asyncssh
+
+        from controlpanel.link.dialling import keep_dialling
+        from controlpanel.link.node_end import NodeEnd
+
+        key = asyncssh.generate_private_key("ssh-ed25519")
+
+        async def hold(carrier):
+            await (end := NodeEnd(self.code, key, lambda run: None)).shake_hands(carrier)
+            await end.serve(self.socket, lambda: None)
+
+        async def complain(trouble):
+            pass
+
+        await asyncio.sleep(random.random())
+        await asyncio.gather(keep_dialling(url, hold, complain), self.repeat(self.obey), self.repeat(self.report))
+
+    async def repeat(self, step):
+        import redis.asyncio
+
+        client = redis.asyncio.Redis(unix_socket_path=str(self.socket), socket_timeout=30)
+        while True:
+            try:
+                await step(client)
+            except (redis.RedisError, OSError):
+                await asyncio.sleep(0.5)
+
+    async def obey(self, client):
+        if message := await client.brpop(self.keys.queue, 5):
+            text = json.loads(base64.b64decode(json.loads(message[1])["body"]))[0][0]
+            self.digest, self.orders = Manifest.digest_of(text), Manifest.model_validate_json(text).orders
+
+    async def report(self, client):
+        """Each server finishes an answer every ten seconds, and logs a few lines for it."""
+        began, runs, pipeline = time.monotonic(), [], client.pipeline(transaction=False)
+        for number, order in enumerate(self.orders):
+            answers, speed = self.speeds.get(order.id, (0, None))
+            if random.random() < 0.1:
+                lines = {"run": str(order.id), "offset": answers * 800, "data": b"a line of the log..\n" * 40}
+                pipeline.xadd(self.keys.logs, lines, maxlen=256).publish(self.keys.notices, "logs")
+                self.speeds[order.id] = answers + 1, Speed(prompt=900, generation=random.uniform(40, 70))
+            facts = {"state": "stopped", "log_size": 0}
+            if order.spec:
+                facts = {"state": "running", "pid": 1000 + number, "port": 19000 + number, "speed": speed}
+                facts |= {
+                    "command": Command(argv=order.spec.args),
+                    "serving": Serving(context_per_request=8192, slots=1),
+                }
+            runs.append(RunReport(id=order.id, attempt=1, **facts))
+        figures = hardware(self.code.name, [run.pid for run in runs if run.pid])
+        report = Report(uptime=began, digest=self.digest, hardware=figures, runs=runs)
+        pipeline.set(self.keys.report, report.model_dump_json(exclude_none=True), ex=5)
+        await pipeline.publish(self.keys.notices, "report").get(self.keys.advice).execute()
+        await asyncio.sleep(1 + began - time.monotonic())
+
+
+async def simulate(url, codes):
+    from controlpanel.link.code import JoinCode
+
+    await asyncio.gather(*(Simulated(JoinCode.read(code), codes.parent).run(url) for code in codes.read_text().split()))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(simulate(sys.argv[1], Path(sys.argv[2])))
