@@ -110,3 +110,13 @@ class LongSelect(forms.Select):
         return format_html(
             '<select name="{}"{}>{}</select>', name, flatatt(self.build_attrs(self.attrs, attrs)), options
         )
+
+
+class ManyTickBoxes(forms.CheckboxSelectMultiple):
+    """As `LongSelect`."""
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
+        ticked = self.format_value(value) or ()
+        rows = ((name, key, " checked" * (str(key) in ticked), label) for key, label in self.choices)
+        box = '<div><label><input type="checkbox" name="{}" value="{}"{}> {}</label></div>'
+        return format_html('<div class="many">{}</div>', format_html_join("", box, rows))

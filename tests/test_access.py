@@ -17,12 +17,15 @@ from controlpanel.chat import attachments
 from controlpanel.chat.models import Attachment, Conversation, Prompt
 from controlpanel.gateway.dialects import ROUTES
 from controlpanel.protocol import ScanSpec
+from controlpanel.watch.models import Alert, Webhook
 from models_catalog.models import Repository
+from servers import wheel
 from servers.models import Copy, Run
 from tests.support import shapes
 from tests.support.script import Script
 
 OPEN = {"accounts:login", "accounts:setup", "accounts:join", "health"}
+WITH_A_SECRET = {"servers:wheel": 403, "watch:metrics": 401}  # a ticket, and a key
 PAGES = {
     Role.VIEWER: """
         servers:overview servers:servers servers:server servers:run servers:log_text servers:log_search
@@ -31,11 +34,14 @@ PAGES = {
         accounts:team accounts:password accounts:activity gateway:connect gateway:setup gateway:edit_key gateway:usage
         gateway:days_csv gateway:calls_csv api_docs chat:new chat:conversation chat:everything chat:as_markdown
         chat:as_json chat:attachment chat:curl chat:settings chat:first_settings chat:prompts chat:new_prompt
-        chat:prompt_from chat:edit_prompt""",
-    Role.OPERATOR: "servers:new_profile servers:edit servers:delete servers:clone servers:paste catalog:find",
+        chat:prompt_from chat:edit_prompt servers:gpu_table watch:node_history watch:profile_history watch:alerts
+        watch:costs watch:monitoring""",
+    Role.OPERATOR: """
+        servers:new_profile servers:edit servers:delete servers:clone servers:paste catalog:find servers:take""",
     Role.ADMIN: """
         servers:adopt servers:install servers:compile servers:edit_build servers:scan accounts:new_person
-        accounts:person accounts:invite catalog:token""",
+        accounts:person accounts:invite catalog:token servers:add_node servers:edit_node servers:join
+        servers:update_node servers:remove_node watch:add_webhook""",
 }
 ACTIONS = {
     Role.VIEWER: """
@@ -44,32 +50,34 @@ ACTIONS = {
     Role.OPERATOR: """
         servers:start servers:stop servers:restart servers:move servers:fix servers:go_back servers:preview
         servers:download servers:pause_copy servers:verify_copy servers:remove_copy catalog:forget
-        servers:force servers:cut_off servers:confirm servers:run_plan""",
+        servers:force servers:cut_off servers:confirm servers:run_plan watch:dismiss""",
     Role.ADMIN: """
         servers:demo servers:stop_run servers:give_up servers:stop_stray servers:forget_build servers:delete_build
         servers:update_build servers:examine_build servers:build_again servers:build_with_tools
-        servers:trust catalog:forget_quant accounts:reset accounts:withdraw""",
+        servers:trust catalog:forget_quant accounts:reset accounts:withdraw servers:drain watch:try_webhook
+        watch:delete_webhook""",
 }
 OPERATIONS = {
     Role.VIEWER: """
         get_me list_activity list_nodes get_node list_builds get_build list_flags list_quants get_quant list_tensors
         list_repositories plan_quant list_copies get_copy list_profiles get_profile export_profile list_revisions
-        list_fixes list_runs get_run read_log search_log""",
+        list_fixes list_runs get_run read_log search_log list_alerts list_costs""",
     Role.OPERATOR: """
         search_hub look_up forget_repository run_quant download_quant pause_copy verify_copy remove_copy create_profile
         change_profile clone_profile delete_profile preview_profile import_profiles start_profile restart_profile
-        stop_profile confirm_profile restore_revision apply_fix""",
+        stop_profile confirm_profile restore_revision apply_fix take_profile dismiss_alert""",
     Role.ADMIN: """
         change_node scan_folder start_demo stop_stray adopt_build install_build compile_build change_build update_build
         build_again examine_build delete_build forget_quant get_token_state save_token remove_token stop_run
-        give_up_run""",  # the Run that they are tried on is a scan
+        give_up_run add_node make_join_code remove_node""",  # the Run that they are tried on is a scan
 }
-# These need the web process. tests/system/test_sockets.py and tests/gateway/test_api.py try each.
+# These need the web process. tests/system/test_sockets.py and tests/gateway/test_api.py try each, and
+# tests/system/test_link.py the one for nodes.
 SOCKETS = {"ws/notices/", "ws/runs/<uuid:pk>/log/", "ws/chat/<uuid:pk>/"}
 FOR_ANY_KEY = """
     /v1/chat/completions /v1/completions /v1/embeddings /v1/rerank /v1/responses /v1/messages /v1/messages/count_tokens
     /completion /infill /tokenize /detokenize"""
-OF_NODES = ("node", "demo", "stop_stray", "storage", "trust")
+OF_NODES = r":(?:.*node.*|demo|stop_stray|storage|trust|drain|join)"
 
 
 def needs(*tables):
@@ -107,7 +115,10 @@ class World:
         quant.learn_header(shapes.header("tiny-dense"))
         Copy.objects.update(is_own=True)
         Repository.objects.get_or_create(name="owner/tiny", listed_at=profile.revision.created_at)
+        Alert.objects.begin(profile.node, "hot_gpu", "", "It is hot.")
         self.by_ending = {
+            "dismiss": Alert.objects.get().pk,
+            "_webhook": Webhook.objects.create(name="Unreadable, so that it is never called").pk,
             "person|:reset": user.pk,
             "withdraw": Invitation.objects.get().pk,
             "revoke|_key": user.keys.first().pk,
@@ -120,7 +131,7 @@ class World:
         converters, node = CONVERTERS[name], self.profile.node
         pks = (pk for ending, pk in self.by_ending.items() if re.search(f"(?:{ending})$", name))
         values = {"owner": "owner", "number": 1, "message": self.answer.pk, "file": Attachment.objects.get().pk}
-        values["name"] = node.name if name.removeprefix("servers:") in OF_NODES else self.profile.name
+        values["name"] = node.name if re.search(f"{OF_NODES}$", name) else self.profile.name
         values["pk"] = next(pks, self.profile.revision.build_id)
         if "pk" in converters and isinstance(converters["pk"].to_python("1" * 32), uuid.UUID):
             values["pk"] = self.chat.pk if name.startswith("chat:") else self.job.pk
@@ -132,7 +143,13 @@ class World:
         ids = {"build_id": revision.build_id, "quant_id": revision.quant_id, "copy_id": Copy.objects.get().pk}
         query = {"search_log": "?q=x", "plan_quant": "?node=local"}.get(name, "")
         return method, path.format(
-            **ids, run_id=self.job.pk, node="local", name="tiny", owner="owner", number=1
+            **ids,
+            alert_id=self.by_ending["dismiss"],
+            run_id=self.job.pk,
+            node="local",
+            name="tiny",
+            owner="owner",
+            number=1,
         ) + query
 
 
@@ -145,7 +162,7 @@ def status_of(request, *arguments):
 
 
 def test_every_route_is_known_here():
-    assert CONVERTERS.keys() == OPEN | needs(PAGES, ACTIONS).keys()
+    assert CONVERTERS.keys() == OPEN | WITH_A_SECRET.keys() | needs(PAGES, ACTIONS).keys()
     assert CALLS.keys() == needs(OPERATIONS).keys()
     of_the_api = {re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", path) for _, path, _ in ALL if path.startswith("/api/")}
     assert of_the_api == {f"/api/v1{path}" for path in (*PATHS, "/openapi.json")}
@@ -196,6 +213,12 @@ def test_the_json_api_takes_no_login_and_no_key_that_is_only_for_models(client_o
     assert client_of(Role.ADMIN).get("/api/v1/me").status_code == 401
     assert "may only use models" in Script(key).get("/me").json()["detail"]
     assert [Script(each).get("/openapi.json").status_code for each in (key, "other")] == [200, 401]
+
+
+@pytest.mark.parametrize(("name", "status"), WITH_A_SECRET.items())
+def test_what_needs_no_login_needs_its_own_secret(client, db, name, status):
+    url = reverse(name, args=["t:guess", wheel.own().name] if name == "servers:wheel" else [])
+    assert client.get(url, headers={"Authorization": "Bearer ly-guess"}).status_code == status
 
 
 def test_a_form_from_another_site_is_refused(client_of, profile):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self
 from uuid import UUID
 
+from django.db.models.fields.json import KT
 from yarl import URL
 
 from controlpanel.accounts.models import ApiKey, User, digest
@@ -71,10 +72,10 @@ class Server:
     is_shirked: bool = False  # its node is draining
 
     @classmethod
-    def of(cls, run: Run) -> Self:
+    def of(cls, run: Run, host: str | None) -> Self:
         """Ready by the last state heard of, even from a silent node: requests go on while `sync` or Redis restarts."""
         is_ready = run.state == State.RUNNING and run.port
-        url = URL.build(scheme="http", host=run.spec["host"], port=run.port) if is_ready and run.spec else None
+        url = URL.build(scheme="http", host=host, port=run.port) if is_ready and host else None
         node, name, slots = run.node, str(run.profile or run), run.slots or math.inf
         link = node.name if node.is_linked else ""
         return cls(run.pk, name, url, run.key, slots, node.is_online, node.pk, link, node.is_draining)
@@ -131,9 +132,16 @@ class Directory:
     def load(cls) -> Self:
         """The Runs come in one query, so a restart is never seen as only its stop."""
         live = Run.objects.servers().live().select_related("node__status", "node__link", "profile")
-        runs = list(live.defer("result", "command", "predicted", "node__status__hardware"))
+        of_node = ("node__name", "node__is_draining", "node__status__online_until", "node__link__is_dialled")
+        runs = list(
+            live.only(
+                "title", "state", "port", "key", "slots", "stop_requested_at", "is_draining", "profile__name", *of_node
+            )
+            .annotate(host=KT("spec__host"))
+            .order_by()
+        )
         servers = {
-            run.profile_id: Server.of(run)
+            run.profile_id: Server.of(run, vars(run)["host"])
             for run in runs
             if run.is_wanted and (run.state == State.RUNNING or not run.node.is_long_silent)
         }

@@ -7,7 +7,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from controlpanel.accounts.models import Activity, ApiKey, User
-from controlpanel.forms import CountField, LongSelect, PastedField
+from controlpanel.forms import CountField, LongSelect, ManyTickBoxes, PastedField
 from controlpanel.gateway.models import Use
 from servers.models import Profile
 
@@ -35,7 +35,7 @@ class LimitField(CountField):
 
 
 class ScopeField(forms.MultipleChoiceField):
-    widget = forms.CheckboxSelectMultiple
+    widget = ManyTickBoxes
 
     def to_python(self, value: Any) -> list[str]:
         choices: Any = self.choices
@@ -66,7 +66,7 @@ class KeyForm(forms.ModelForm[ApiKey]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        names = [name for profile in Profile.objects.all() for name in (profile.name, *profile.aliases)]
+        names = [name for own, aliases in Profile.objects.values_list("name", "aliases") for name in (own, *aliases)]
         field: Any = self.fields["scope"]
         field.choices = [(name, name) for name in {name.lower(): name for name in names + self.instance.scope}.values()]
         if not self.instance.pk:

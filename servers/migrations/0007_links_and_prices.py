@@ -1,11 +1,13 @@
 import django.core.validators
 import django.db.models.deletion
+from django.conf import settings
 from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
     dependencies = [
         ("servers", "0006_system_prompt"),
+        migrations.swappable_dependency(settings.AUTH_USER_MODEL),
     ]
 
     operations = [
@@ -72,5 +74,9 @@ class Migration(migrations.Migration):
             model_name="run",
             name="restarts",
             field=models.JSONField(default=list),
+        ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(fields=["node", "state"], name="servers_run_node_id_358332_idx"),
         ),
     ]

@@ -167,7 +167,11 @@ class Run(models.Model):
 
     class Meta:
         ordering = ["-created_at"]
-        indexes = [models.Index(fields=["profile", "-created_at"]), models.Index(fields=["state"])]
+        indexes = [
+            models.Index(fields=["profile", "-created_at"]),
+            models.Index(fields=["state"]),
+            models.Index(fields=["node", "state"]),
+        ]
         constraints = [
             models.UniqueConstraint(
                 fields=["profile"],

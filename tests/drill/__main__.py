@@ -14,10 +14,13 @@ import psutil
 from tests import drill
 from tests.drill import checks
 from tests.drill.faults import FAULTS, OF_THE_DATABASE, fill_disk
-from tests.drill.yard import Yard
+from tests.drill.yard import NAMES, Yard
 
-PATIENCE = 15  # seconds
 INSIDE = "DRILL_IS_INSIDE"
+
+
+def scan(yard, node):
+    return yard.call("POST", f"/nodes/{node}/scan", folder=str(yard.folder / "models"))["id"]
 
 
 def meddle(yard, rng):
@@ -25,24 +28,27 @@ def meddle(yard, rng):
     node, wish = rng.choice(yard.nodes).name, rng.choice(["scan", "restart", "nothing"])
     with contextlib.suppress(httpx.HTTPError):
         if wish == "scan":
-            return [yard.call("POST", f"/nodes/{node}/scan", folder=str(yard.folder / "models"))["id"]]
+            return [scan(yard, node)]
         if wish == "restart":
             yard.call("POST", f"/profiles/on-{node}/restart")
     return []
 
 
 def converge(yard, traffic, jobs=(), **allowances):
-    """Returns the seconds that it took."""
-    ended = time.monotonic()
+    """Returns the seconds that it took. A node can look well on old news, so each also has to do a new job."""
+    ended, probes = time.monotonic(), {}
     while True:
         try:
-            complaint = next(checks.complaints(yard, jobs, **allowances), None) or traffic.hanging(ended)
+            probes |= {node: scan(yard, node) for node in NAMES if node not in probes}
+            complaint = next(checks.complaints(yard, [*probes.values(), *jobs], **allowances), None) or traffic.hanging(
+                ended
+            )
         except (httpx.HTTPError, OSError, psutil.Error) as error:
             complaint = repr(error)
-        if (seconds := time.monotonic() - ended) > PATIENCE:
+        if (seconds := time.monotonic() - ended) > yard.patience:
             for machine in yard.machines:
                 print(f"--- {machine.name}\n{machine.yard.output[-3000:]}")
-            sys.exit(f"FAILED: after {PATIENCE} s, {complaint or 'it had only just converged'}")
+            sys.exit(f"FAILED: after {yard.patience} s, {complaint or 'it had only just converged'}")
         if not complaint:
             return seconds
         time.sleep(0.25)
@@ -83,6 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=drill.__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--patience", type=int, default=15, help="seconds in which the fleet has to converge")
     parser.add_argument("--only", nargs="+", choices=by_name, help="these, in turn")
     options = parser.parse_args()
     if INSIDE not in os.environ:
@@ -94,7 +101,7 @@ def main():
     )
     if options.only:
         plan = [by_name[options.only[number % len(options.only)]] for number in range(options.faults)]
-    with tempfile.TemporaryDirectory(prefix="drill-") as folder, Yard() as yard:
+    with tempfile.TemporaryDirectory(prefix="drill-") as folder, Yard(options.patience) as yard:
         traffic, times = checks.Traffic(yard.build(Path(folder))), {}
         for number, fault in enumerate(plan, 1):
             print(f"{number:4}", end=" ")

@@ -51,6 +51,10 @@ def servers_of(yard):
 
 def complaints(yard, jobs, *, strays_are_due=False, may_fail=False):
     """Nothing, once the fleet has converged. `jobs` are the Runs that the panel has accepted."""
+    for job in jobs:
+        run = yard.call("GET", f"/runs/{job}")
+        if run["state"] != "succeeded" and not (may_fail and run["state"] == "failed"):
+            yield f"a scan is {run['state']}: {run['detail']}"
     logs = {path: path.read_bytes() for node in yard.nodes for path in node.yard.data.glob("node/runs/*/log")}
     nodes = yard.call("GET", "/nodes")["items"]
     yield from (f"{node['name']} is offline or in trouble" for node in nodes if node["problem"] or not node["online"])
@@ -74,10 +78,6 @@ def complaints(yard, jobs, *, strays_are_due=False, may_fail=False):
     accounted |= {psutil.Process(pid).ppid() for pid in found}
     yield from (f"there is an orphan: {words}" for pid, words in processes_of(yard).items() if pid not in accounted)
 
-    for job in jobs:
-        run = yard.call("GET", f"/runs/{job}")
-        if run["state"] != "succeeded" and not (may_fail and run["state"] == "failed"):
-            yield f"a scan is {run['state']}: {run['detail']}"
     unknown = {stray["id"] for node in nodes for stray in node["strays"]}
     for path, held in logs.items():
         copy = yard.panel.yard.data / "logs" / f"{path.parent.name}.log"

@@ -93,7 +93,7 @@ def _swap_database(yard, replacement):
 def older_database(yard, rng):
     yield "restore an older database"
     _swap_database(yard, rng.choice(yard.backups))
-    if address := getattr(yard, "dialled", None):
+    if address := yard.dialled:
         yard.call("PATCH", f"/nodes/{yard.nodes[-1].name}", url=address)
 
 

@@ -57,18 +57,31 @@ class NodeMachine(Machine):
         self.keeper = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
         wait_for(lambda: os.readlink(f"/proc/{self.keeper.pid}/ns/net") != os.readlink("/proc/self/ns/net"))  # noqa: PTH115
         self.yard.wrapper = ["nsenter", "--target", str(self.keeper.pid), "--net", "--no-fork"]
-        run("ip", "link", "add", "name", self.cable, "type", "veth", "peer", "name", "wire", "netns", self.keeper.pid)
-        run("ip", "address", "add", f"{self.network}.1/24", "dev", self.cable)
+        run(
+            tools.need("ip"),
+            "link",
+            "add",
+            "name",
+            self.cable,
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "wire",
+            "netns",
+            self.keeper.pid,
+        )
+        run(tools.need("ip"), "address", "add", f"{self.network}.1/24", "dev", self.cable)
         self.ip("address", "add", f"{self.network}.2/24", "dev", "wire")
         for device in ("lo", "wire"):
             self.ip("link", "set", device, "up")
         self.plug("up")
 
     def ip(self, *words):
-        run(*self.yard.wrapper, "ip", *words)
+        run(*self.yard.wrapper, tools.need("ip"), *words)
 
     def plug(self, state):
-        run("ip", "link", "set", self.cable, state)
+        run(tools.need("ip"), "link", "set", self.cable, state)
 
     def move(self):
         """To another address, which is returned."""
@@ -99,8 +112,12 @@ class PanelMachine(Machine):
 
 
 class Yard(contextlib.ExitStack):
+    def __init__(self, patience):
+        super().__init__()
+        self.patience, self.dialled = patience, ""  # the last node's address, once it has moved
+
     def build(self, folder):
-        run("ip", "link", "set", "lo", "up")
+        run(tools.need("ip"), "link", "set", "lo", "up")
         self.folder, self.panel = folder, PanelMachine(folder)
         self.nodes = [NodeMachine(folder, name, number) for number, name in enumerate(NAMES, 1)]
         self.machines = [self.panel, *self.nodes]

@@ -204,3 +204,20 @@ def test_adopting_a_program_again_renews_its_build_and_clears_away_failed_tries(
         result = BuildResult(binary=profile.revision.build.binary, version="rebuilt", backend="", help="")
         wire.report(RunReport(id=run.pk, state=state, result=result))
     assert (Build.objects.get(), Build.objects.get().version) == (profile.revision.build, "rebuilt")
+
+
+def test_a_node_of_another_version_is_told_how_to_update_and_gets_no_orders(wire, profile):
+    run = profile.start(None)
+    wire.report(RunReport(id=run.pk, state="running"))
+    wire.manifest()
+    wire.raw('{"version": 2, "all else": "has changed"}')
+    assert "version 2" in wire.status.problem
+    assert "Update it" in wire.redis.get(wire.node.keys.advice).decode()
+    assert (wire.manifest(), Run.objects.get().is_wanted) == (None, True)
+
+
+def test_each_further_attempt_is_remembered_once(wire, profile):
+    run = profile.start(None)
+    for state, attempt in [("running", 1), ("starting", 2), ("running", 2), ("starting", 3)]:
+        wire.report(RunReport(id=run.pk, state=state, attempt=attempt))
+    assert len(Run.objects.get().restarts) == 2

@@ -22,6 +22,7 @@ FROM_CONDA = {
     "postgresql": ("postgresql 18.*", "postgres", False),
     "compose": ("docker-compose", "docker-compose", False),
     "nginx": ("nginx", "../sbin/nginx", False),
+    "promtool": ("prometheus", "promtool", False),
     "node": ("nodejs 24.*", "node", False),
     "git": ("git", "git", True),
     "lavapipe": ("mesa-lavapipe", f"../share/vulkan/icd.d/lvp_icd.{platform.machine()}.json", False),
@@ -41,6 +42,8 @@ FROM_NPM = {
 def find(name):
     if name in FROM_NPM:
         return next(TOOLS.glob(f"{name}/node_modules/{FROM_NPM[name][1]}"), None)
+    if name == "ip":
+        return shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     if name == "chromium":
         on_path = map(shutil.which, ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"])
         return next(filter(None, on_path), None) or next(TOOLS.glob("playwright/chromium-*/*/chrome"), None)
@@ -65,12 +68,15 @@ def _succeeds(*argv, **env):
     )
 
 
-def _install_chromium():
+def _install_with_apt(*choices):
     root = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
-    if _succeeds(*root, "apt-get", "update", "-qq"):
-        for package in ("chromium-headless-shell", "chromium"):  # the first needs half the CPU, but few systems have it
-            if _succeeds(*root, "apt-get", "install", "-qqy", package, DEBIAN_FRONTEND="noninteractive"):
-                break
+    return _succeeds(*root, "apt-get", "update", "-qq") and any(
+        _succeeds(*root, "apt-get", "install", "-qqy", package, DEBIAN_FRONTEND="noninteractive") for package in choices
+    )
+
+
+def _install_chromium():
+    _install_with_apt("chromium-headless-shell", "chromium")  # the first needs half the CPU, but few systems have it
     if not find("chromium"):
         _succeeds(
             sys.executable,
@@ -103,6 +109,9 @@ def _install(names):
         try:
             if name == "chromium":
                 _install_chromium()
+            elif name == "ip":
+                if not _install_with_apt("iproute2"):
+                    raise Refused("installing iproute2 with apt-get needs root")
             elif name in FROM_NPM:
                 _install_from_npm(name)
             else:
@@ -115,7 +124,7 @@ def _install(names):
 
 def install_missing():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        chromium = pool.submit(_install, ["chromium"])  # as slow as all the rest
+        chromium = pool.submit(_install, ["chromium", "ip"])  # as slow as all the rest
         left_out = _install([*FROM_CONDA, *FROM_NPM]) | chromium.result()
     for name, reason in left_out.items():
         print(f"Left out {name}, and so the tests that need it: {reason}")

@@ -24,7 +24,7 @@ from controlpanel.protocol import State
 from models_catalog.models import Quant
 from servers.models import Profile
 
-MOST_MODELS = 30  # in one set-up. Any other can be chosen, and then it is in.
+MOST_MODELS = 20  # in one set-up. Any other can be chosen, and then it is in.
 MOST_LISTED = 10
 
 
