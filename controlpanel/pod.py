@@ -18,8 +18,8 @@ def proxy_url(pod: str, port: int) -> str:
 
 
 def as_address(text: str, port: int) -> str:
-    """A pod's id stands for its proxy."""
-    return proxy_url(text.lower(), port) if re.fullmatch(r"[A-Za-z0-9]{14}", text) else text
+    """A pod's id stands for its proxy. With `http://` in front, the same word is a host's name."""
+    return proxy_url(text.lower(), port) if re.fullmatch(r"(?=.*[0-9])[A-Za-z0-9]{14}", text) else text
 
 
 def exposed_port(url: str) -> int | None:

@@ -8,6 +8,7 @@ from controlpanel.errors import Refused
 from controlpanel.llama import fitting
 from controlpanel.llama.memory.planner import PLACING
 from controlpanel.llama.settings import Settings
+from controlpanel.llama.spelling import COMPANIONS
 from controlpanel.paths import LOCAL_NODE
 from models_catalog.models import Quant
 from servers import acl, notices
@@ -62,6 +63,8 @@ def take(
         profile = Profile(**profile.for_a_clone | {"name": name})
     settings, said = _planned(settings.changed(env=env), quant, build, profile)
     profile.revise(build=build, quant=quant, settings=settings, by=by)
+    files = (getattr(settings, name) or "" for name in (*COMPANIONS, "chat_template_file"))
+    said += [f"{node} has to have {file}." for file in files if file.startswith(("/", "~"))]
     if not build.is_ready:
         said.append(f"{node} is getting {build} first.")
     elif (build.commit, build.version) != (was.build.commit, was.build.version):
@@ -76,11 +79,13 @@ def _quant_on(node: Node, quant: Quant) -> Quant:
 
 
 def _build_on(node: Node, was: Revision, by: User | None) -> Build:
-    """A model may belong with the commit that it ran on. Any other build is as good as the next."""
+    """A model may belong with the commit that it ran on. Of other builds, one that sees the GPUs comes first."""
     theirs, source = node.builds.usable(), was.build.source
     alike = theirs.filter(url=was.build.url, ref=was.build.ref)
     if source is None:
         found = Build.objects.likeliest(node, was.quant.architecture)
+        same = theirs.filter(version=was.build.version).exclude(version="").first()
+        found = same if same and found and bool(same.devices) == bool(found.devices) else found
     else:
         found = alike.filter(commit=was.build.commit).first() or alike.first()
     if found:

@@ -30,6 +30,7 @@ After=network-online.target
 
 [Service]
 User=$(id -un)
+Environment="PATH=$PATH" "LLAMAYARD_DATA_DIR=$LLAMAYARD_DATA_DIR" "LLAMAYARD_MODELS_DIR=$LLAMAYARD_MODELS_DIR"
 ExecStart=$HOME/llamayard-env/bin/llamayard node run
 # Servers outlive a restart of the node.
 KillMode=process
@@ -127,7 +128,8 @@ class Invitation:
     @property
     def pod_command(self) -> str:
         """It runs at each start of the pod, and installs only at the first. The code is in the pod's variables."""
-        steps = f"cd /workspace && (test -x {PROGRAM} || ({self.installation.install})) && exec {PROGRAM} node run"
+        loop = f"while true; do {PROGRAM} node run; sleep 2; done"  # if this ended, the container and its servers would
+        steps = f"cd /workspace && (test -x {PROGRAM} || ({self.installation.install})) && {loop}"
         return f'bash -c "{steps}"'
 
     @property

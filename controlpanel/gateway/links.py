@@ -110,7 +110,7 @@ class Links:
     async def login(self, name: str, key: str) -> "Login":
         from controlpanel.link.relay import Login
 
-        if not _is_current(self.lookout.directory, name, key) and not await self.knows(name, key):
+        if not await self.knows(name, key):
             raise Refused(SHUT_OUT)
         try:
             login = Login(*await asyncio.to_thread(acl.admit, name))

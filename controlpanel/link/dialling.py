@@ -36,6 +36,8 @@ async def keep_dialling(
             await _dial(url, hold)
         except Refused as refusal:
             await complain(str(refusal))
+        except Exception as error:  # a locked database, say. Nobody else would ever dial again.
+            await complain(f"The link failed ({type(error).__name__}).")
         pause = 0.1 if time.monotonic() - began > 2 * PATIENCE else min(2 * pause, LONGEST_PAUSE)
         await asyncio.sleep(pause * random.uniform(0.5, 1))
 
@@ -47,8 +49,13 @@ async def _dial(url: str, hold: Callable[[Carrier], Awaitable[None]]) -> None:
         call = _Call(url.replace("http", "ws", 1) + PATH, open_timeout=PATIENCE, proxy=proxy, **SOCKET_OPTIONS)  # type: ignore[arg-type]
         socket = await call
     except InvalidStatus as error:
-        advice = "Is Llamayard running there, and does its proxy pass WebSockets?"
-        raise Refused(f"{url} answers with status {error.response.status_code}. {advice}") from error
+        status, advice = error.response.status_code, "Is Llamayard running there, and does its proxy pass WebSockets?"
+        advice = (
+            "A panel does that when it knows no remote node, so this one may have been removed."
+            if status == 403
+            else advice
+        )
+        raise Refused(f"{url} answers with status {status}. {advice}") from error
     except ssl.SSLError as error:
         raise Refused(f"TLS with {url} failed: {getattr(error, 'verify_message', error.reason)}.") from error
     except TimeoutError as error:

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import asyncssh
 from redis.connection import parse_url
 
 from controlpanel import broker
@@ -36,7 +35,7 @@ class Relay:
     async def carry(self, from_node: Any, to_node: Any) -> None:
         self.connections += 1
         try:
-            with contextlib.suppress(OSError, EOFError, Refused, asyncssh.Error):
+            with contextlib.suppress(Exception):  # whatever the cause, the worker connects again
                 if self.connections <= MOST_CONNECTIONS:
                     await self._carry(from_node, to_node)
         finally:

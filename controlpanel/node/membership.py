@@ -17,6 +17,7 @@ class Membership(BaseModel):
     key: str = Field(repr=False)  # private
     panel_url: str = ""  # these two overrule the code's
     port: int = 0
+    replaced: tuple[JoinCode, ...] = ()
 
     @classmethod
     def load(cls, home: Path) -> Self | None:
@@ -31,8 +32,9 @@ class Membership(BaseModel):
     def settle(cls, home: Path, code: JoinCode | None, panel_url: str, port: int) -> Self:
         """Safe to repeat with a code that is spent, as a pod's start command does."""
         earlier = cls.load(home)
-        if code and not (earlier and earlier.code == code):
-            made = cls(code=code, key=earlier.key if earlier else _new_key())
+        known = (earlier.code, *earlier.replaced) if earlier else ()
+        if code and code not in known:  # with its old key it would get in, and leave the code unspent
+            made = cls(code=code, key=_new_key(), replaced=known)
         elif earlier:
             made = earlier.model_copy()
         else:

@@ -1,5 +1,6 @@
 """Takes alerts to webhooks, in a thread, so that `sync` waits for none."""
 
+import contextlib
 import html
 import logging
 import threading
@@ -60,7 +61,8 @@ def post(webhook: Webhook, body: dict[str, Any]) -> str:
         trouble = "Its address cannot be read, as the panel has a new secret_key. Add it again."
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         trouble = f"It cannot be reached ({type(error).__name__})."
-    Webhook.objects.filter(pk=webhook.pk).update(tried_at=timezone.now(), trouble=trouble)
+    with contextlib.suppress(DatabaseError):
+        Webhook.objects.filter(pk=webhook.pk).update(tried_at=timezone.now(), trouble=trouble)
     return trouble
 
 
@@ -69,6 +71,7 @@ class Courier:
         self.news = threading.Event()
         self.thread: threading.Thread | None = None
         self.resting: dict[int, float] = {}  # until when, by webhook
+        self.done: set[int] = set()  # deliveries whose rows a full disk may keep from being deleted
 
     def wake(self) -> None:
         self.news.set()
@@ -81,11 +84,11 @@ class Courier:
             self.news.clear()
             try:
                 self.deliver()
-            except DatabaseError as error:
-                logger.warning("Alerts cannot be delivered just now: %s", error)
+            except Exception as error:
+                logger.warning("Alerts cannot be delivered just now (%s).", type(error).__name__)
             finally:
                 connection.close()
-            self.news.wait(PAUSES[0] if self.resting else None)
+            self.news.wait(PAUSES[0] if self.resting else 60)
 
     def deliver(self) -> None:
         """Each webhook gets its news in order, so one that fails holds back its later news too."""
@@ -94,8 +97,10 @@ class Courier:
             if delivery.webhook_id in self.resting:
                 continue
             owed = Delivery.objects.filter(pk=delivery.pk)
-            if post(delivery.webhook, news(delivery)) and delivery.tries < len(PAUSES):
+            if delivery.pk not in self.done and post(delivery.webhook, news(delivery)) and delivery.tries < len(PAUSES):
                 self.resting[delivery.webhook_id] = time.monotonic() + PAUSES[delivery.tries]
                 owed.update(tries=delivery.tries + 1)
             else:
+                self.done.add(delivery.pk)
                 owed.delete()
+                self.done.remove(delivery.pk)

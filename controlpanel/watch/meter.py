@@ -33,7 +33,9 @@ class Meter:
                 )
                 seconds = max(0, passed)
                 idle = 0 if scene.is_busy and seconds <= LONGEST_STEP else seconds
-                memo.idle_seconds = 0 if scene.is_busy or has_restarted else memo.idle_seconds + seconds
+                memo.idle_seconds = (
+                    0 if scene.is_busy or has_restarted else memo.idle_seconds + min(seconds, LONGEST_STEP)
+                )
                 self.owed[memo.pk][0] += seconds
                 self.owed[memo.pk][1] += idle
             memo.uptime, memo.counted_at = uptime, now

@@ -32,7 +32,7 @@ def of(scene: Scene, memo: Memo) -> Iterator[Symptom]:
     node = scene.node
     if scene.report is None:
         if hasattr(node, "status"):
-            yield Symptom(ailments.SILENT, "", f"{node} has stopped reporting.")
+            yield Symptom(ailments.SILENT, "", node.status.problem or f"{node} has stopped reporting.")
         return
     hardware = scene.report.hardware
     yield from _of_machine(hardware, memo)
@@ -44,6 +44,8 @@ def of(scene: Scene, memo: Memo) -> Iterator[Symptom]:
         if (crashes := sum(0 <= time.time() - at < CRASH_WINDOW for at in run.restarts)) >= CRASHES:
             said = f"{run} had to be started again {crashes} times in {CRASH_WINDOW // 60} minutes. {run.detail}"
             yield Symptom(ailments.CRASH_LOOP, str(run.profile_id), said.strip())
+        elif crashes:
+            yield Symptom(ailments.CRASH_LOOP, str(run.profile_id))
     if node.hourly_price and 0 < node.idle_minutes * 60 <= memo.idle_seconds:
         said = (
             f"{node} has done nothing for {units.duration(memo.idle_seconds)}, at {money(node.hourly_price)} an hour."

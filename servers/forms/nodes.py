@@ -24,13 +24,14 @@ NODE_URL = "For example https://gpu.example.com or 203.0.113.7:8910. For a RunPo
 
 
 class AddressField(PastedField):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, takes_pods: bool = True, **options: Any) -> None:
+        self.takes_pods = takes_pods
         super().__init__(max_length=300, required=False, **options)
 
     def to_python(self, value: Any) -> str:
         text = super().to_python(value)
         try:
-            return text and read_address(pod.as_address(text, DEFAULT_PORT))
+            return text and read_address(pod.as_address(text, DEFAULT_PORT) if self.takes_pods else text)
         except Refused as refusal:
             raise forms.ValidationError(str(refusal)) from None
 
@@ -57,7 +58,7 @@ class JoinForm(forms.ModelForm[Node]):
         required=False,
         help_text="If the panel is on a laptop or behind NAT, let it dial. The node then needs one open HTTP port.",
     )
-    panel_url = AddressField(label="The panel's address", help_text="As the node reaches it.")
+    panel_url = AddressField(takes_pods=False, label="The panel's address", help_text="As the node reaches it.")
     url = AddressField(label="The node's address", help_text=f"{NODE_URL} It can be given later.")
     source = PastedField(
         label="Install from",
@@ -82,6 +83,8 @@ class JoinForm(forms.ModelForm[Node]):
             link = node.link
             initial |= {"dials": "panel", "url": link.url} if link.is_dialled else {"panel_url": link.url}
         if type(data) is dict:
+            if "panel_url" in data and not data.keys() & {"url", "dials"}:
+                initial["dials"] = "node"
             data = initial | (model_to_dict(node, ["hourly_price"]) if node else {}) | data
         form = cls(data, instance=node, initial=initial)
         form.fields["name"].disabled = node is not None
@@ -112,6 +115,8 @@ class JoinForm(forms.ModelForm[Node]):
 
     def clean(self) -> None:
         given = self.cleaned_data.get
+        if hasattr(self.instance, "status") and not self.instance.is_linked:
+            self.add_error(None, f"{self.instance} works without a link. To give it one, remove it, and add it again.")
         self.is_dialled = given("dials") == "panel" or bool(given("url") and not given("dials"))
         if not (self.is_dialled or given("panel_url") or "panel_url" in self.errors):
             self.add_error("panel_url", "Say where the node reaches the panel.")

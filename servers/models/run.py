@@ -102,7 +102,10 @@ class Runs(models.QuerySet["Run"]):
         stop = {"state": stray.state, "settled": False, "stop_requested_at": timezone.now(), "stopped_by": by}
         if not self.filter(pk=stray.id).exists():
             self.create(pk=stray.id, node=node, kind=stray.kind, title=stray.name or stray.kind, **stop)
-        self.filter(pk=stray.id, node=node).update(**stop)
+        # Its machine may have been removed, and added again.
+        self.filter(models.Q(node=node) | models.Q(node__removed_at__isnull=False), pk=stray.id).update(
+            node=node, **stop
+        )
         Activity.objects.record(by, "stopped the stray", self.get(pk=stray.id))
         notices.wake_sync()
 

@@ -67,11 +67,12 @@ def _ending(state: State, detail: str = "") -> dict[str, object]:
     return {"state": state, "detail": detail, "ended_at": timezone.now(), "settled": True}
 
 
-def by_node(made: dict[tuple[UUID, bool, bool], Order]) -> dict[int, list[Order]]:
+def by_node(made: dict[tuple[UUID, bool, bool], Order] | None = None) -> dict[int, list[Order]]:
     """A Run is in its node's manifest from its release until the panel holds its end and its whole log.
 
     `made` keeps the orders from one call to the next: a specification never changes, and is slow to read.
     """
+    made = {} if made is None else made
     earlier = made.copy()
     made.clear()
     orders: dict[int, list[Order]] = defaultdict(list)

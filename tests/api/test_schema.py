@@ -17,6 +17,7 @@ from schemathesis.specs.openapi import checks
 
 from controlpanel.accounts.models import Role
 from controlpanel.api.app import api
+from controlpanel.watch.models import Alert
 from models_catalog.models import Repository
 from servers.models import Build, Copy
 from tests.support import shapes
@@ -47,6 +48,8 @@ def known(profile, new_help, hub, monkeypatch):
     revision.quant.learn_header(shapes.header("tiny-dense"))
     Repository.objects.create(name="owner/tiny", listed_at=revision.created_at)
     ids = {"build_id": revision.build_id, "quant_id": revision.quant_id, "copy_id": Copy.objects.get().pk}
+    Alert.objects.begin(revision.node, "hot_gpu", "", "It is hot.")
+    ids["alert_id"] = Alert.objects.get().pk
     for signal in (request_started, request_finished):
         signal.disconnect(close_old_connections)
     yield ids | {"run_id": str(profile.start(None).pk), "node": "local", "name": "tiny", "owner": "owner", "number": 1}

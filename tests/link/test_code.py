@@ -64,4 +64,7 @@ def test_a_node_keeps_its_key_and_a_new_address_through_a_repeated_code(tmp_path
     assert (again.key, again.dials, again.listens_on) == (first.key, "https://moved.example.com", 0)
     listening = Membership.settle(tmp_path, None, "", 9000)
     assert (listening.dials, listening.listens_on) == ("", 9000)
+    renewed = Membership.settle(tmp_path, CODE.model_copy(update={"token": "newer"}), "", 0)
+    assert renewed.key != first.key
+    assert Membership.settle(tmp_path, CODE, "", 0) == renewed
     assert (tmp_path / "link.json").stat().st_mode & 0o777 == 0o600

@@ -10,7 +10,7 @@ from django.utils import timezone
 from controlpanel.errors import Refused
 from controlpanel.gateway import demand
 from controlpanel.gateway.errors import ApiError
-from controlpanel.protocol import Gpu, ScanSpec
+from controlpanel.protocol import Gpu, RunReport, ScanSpec
 from controlpanel.units import GIB
 from servers import fleet
 from servers.models import Build, Node, Profile, Run
@@ -45,7 +45,7 @@ def test_a_draining_node_keeps_its_servers_and_takes_nothing_new(profile, client
     assert other.start(None).is_wanted
 
 
-def test_a_removed_node_frees_its_name_and_leaves_its_profiles_to_be_moved(node, client_of, redis):
+def test_a_removed_node_frees_its_name_and_leaves_its_profiles_to_be_moved(node, client_of, people, redis):
     profile, client = rows.profile(rows.node("pod")), client_of("admin")
     run = profile.start(None)
     assert "Whoever is using tiny is cut off" in text_of(client.get("/nodes/pod/remove/"))
@@ -67,6 +67,8 @@ def test_a_removed_node_frees_its_name_and_leaves_its_profiles_to_be_moved(node,
     rows.build(again), rows.quant(again)
     client.post("/servers/tiny/copy/", {"node": again.pk, "name": "tiny"})
     assert Profile.objects.get().start(None).node == again
+    Run.objects.stop_stray(again, RunReport(id=run.pk, state="running"), people["admin"])  # the same machine
+    assert Run.objects.live().filter(pk=run.pk, node=again).get().order().spec is None
     with pytest.raises(Refused, match="own machine"):
         fleet.remove(node, None)
 

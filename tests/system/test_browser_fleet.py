@@ -71,7 +71,7 @@ def test_a_node_is_added_used_watched_drained_and_removed(visit, panel, furnishe
         follow(page, "Remove")
         press(page, "Remove pod")
         expect(page.get_by_text("may still be running tiny-pod")).to_be_visible()
-        node.wait_for_output("has been removed")
+        node.wait_for_output("been removed")
 
 
 @pytest.mark.timeout(900)
@@ -104,14 +104,16 @@ def test_on_a_pod_the_panel_works_behind_runpods_proxy(idle_panel):
     assert idle_panel.url == public
     idle_panel.url = f"http://127.0.0.1:{port}"
     admin = idle_panel.login()
+    cookies = "; ".join(f"{name}={value}" for name, value in admin.cookies.items())  # httpx keeps secure ones back
     admin.headers.update({"Host": httpx.URL(public).host, "Origin": public})
     assert (
         "Secure" in httpx.get(f"{idle_panel.url}/login/", headers=admin.headers, trust_env=False).headers["Set-Cookie"]
     )
-    assert f"{public}/v1" in admin.read("/connect/")
+    admin.headers["Cookie"] = cookies
     admin.submit("/nodes/local/drain/")
+    assert f"{public}/v1" in admin.read("/connect/")
     with connect(
-        admin.socket_url("/ws/notices/"), additional_headers=admin.socket_headers | {"Origin": public}, proxy=None
+        admin.socket_url("/ws/notices/"), additional_headers={"Cookie": cookies, "Origin": public}, proxy=None
     ) as socket:
         assert socket.recv(30) == "{}"
     assert f"{public}/wheel/" in idle_panel.cli("node", "add", "second")

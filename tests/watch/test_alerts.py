@@ -106,6 +106,8 @@ def test_three_restarts_in_ten_minutes_are_a_crash_loop(film, profile):
         film.play(4, run=run)
         assert kinds() == expected
     film.play(420, run=run)
+    assert kinds() == ["crash_loop"]  # or a server that crashes every few minutes would raise one after another
+    film.play(180, run=run)
     assert kinds() == []
 
 

@@ -1,11 +1,13 @@
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 
 from django.db import models
 from django.utils import timezone
 
 from controlpanel.gateway.models import Use
 from servers.models import Node
+
+DAY = 86_400  # seconds
 
 
 class Memo(models.Model):
@@ -43,12 +45,18 @@ class Bill:
 
 class Costs(models.QuerySet["Cost"]):
     def charge(self, node: Node, seconds: float, idle_seconds: float) -> None:
-        """Only `sync` calls this, so there is one writer."""
-        rate = float(node.hourly_price or 0) / 3600
-        more = dict(zip(Cost.SUMS, (seconds, idle_seconds, rate * seconds, rate * idle_seconds), strict=True))
-        day = timezone.now().date()
-        if not self.filter(node=node, day=day).update(**{name: models.F(name) + each for name, each in more.items()}):
-            self.create(node=node, day=day, **more)
+        """For the time up to now, each part on its own day. Only `sync` calls this, so there is one writer."""
+        now, rate, left = timezone.now(), float(node.hourly_price or 0) / 3600, seconds
+        day, room = now.date(), now.timestamp() % DAY
+        while left > 0:
+            part = min(left, room)
+            idle = idle_seconds * part / seconds
+            more = dict(zip(Cost.SUMS, (part, idle, rate * part, rate * idle), strict=True))
+            if not self.filter(node=node, day=day).update(
+                **{name: models.F(name) + each for name, each in more.items()}
+            ):
+                self.create(node=node, day=day, **more)
+            day, room, left = day - timedelta(days=1), DAY, left - part
 
     def bills(self, since: date = date.min) -> list[Bill]:
         """The dearest first. Tokens count from the days on which the node had a price."""

@@ -25,11 +25,13 @@ rule_files:
 @login_not_required
 @require_safe
 def metrics(request: HttpRequest) -> HttpResponse:
-    """It shows only what every viewer sees, so any key will do."""
+    """It shows only what every viewer sees, so any key will do that is not kept to some models."""
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-    has_key = scheme.lower() == "bearer" and ApiKey.objects.usable().filter(digest=digest(secret.strip())).exists()
+    has_key = (
+        scheme.lower() == "bearer" and ApiKey.objects.usable().filter(digest=digest(secret.strip()), scope=[]).exists()
+    )
     if not (has_key or request.user.is_authenticated):
-        advice = "Send “Authorization: Bearer KEY”. The Connect page makes keys.\n"
+        advice = "Send “Authorization: Bearer KEY”. It must not be limited to some models.\n"
         return HttpResponse(advice, "text/plain; charset=utf-8", status=401, headers={"WWW-Authenticate": "Bearer"})
     from controlpanel.watch.metrics import exposition
 
