@@ -8,7 +8,7 @@ from controlpanel.errors import Refused
 from controlpanel.llama import fitting
 from controlpanel.llama.memory.planner import PLACING
 from controlpanel.llama.settings import Settings
-from controlpanel.llama.spelling import COMPANIONS
+from controlpanel.llama.spelling import PATHS
 from controlpanel.paths import LOCAL_NODE
 from models_catalog.models import Quant
 from servers import acl, notices
@@ -63,7 +63,7 @@ def take(
         profile = Profile(**profile.for_a_clone | {"name": name})
     settings, said = _planned(settings.changed(env=env), quant, build, profile)
     profile.revise(build=build, quant=quant, settings=settings, by=by)
-    files = (getattr(settings, name) or "" for name in (*COMPANIONS, "chat_template_file"))
+    files = (getattr(settings, name) or "" for name in PATHS)
     said += [f"{node} has to have {file}." for file in files if file.startswith(("/", "~"))]
     if not build.is_ready:
         said.append(f"{node} is getting {build} first.")

@@ -50,6 +50,11 @@ def of(by_quant: Mapping[int, list[Any]], quant: Quant) -> list[Any]:
 
 
 @register.simple_tag
+def all_nodes() -> list[Node]:
+    return list(Node.objects.all())
+
+
+@register.simple_tag
 def only_node() -> Node | None:
     nodes = Node.objects.all()[:2]
     return nodes[0] if len(nodes) == 1 else None

@@ -29,8 +29,8 @@ def add(request: Request, name: str | None = None) -> HttpResponse:
     return render(request, "servers/node_join.html", context | {"unit": joining.UNIT})
 
 
-@require_safe
 @requires(Role.ADMIN)
+@require_safe
 def update(request: Request, name: str) -> HttpResponse:
     node = get_object_or_404(Node, name=name)
     own_url = addresses.absolute(request, "/").removesuffix("/")
