@@ -9,7 +9,7 @@ import psutil
 import redis
 
 from controlpanel.paths import DataDir
-from tests.support.panel import run_processes
+from tests.drill.checks import servers_of
 from tests.support.waiting import wait_for
 
 HOUR = 3600
@@ -29,10 +29,11 @@ def kill_service(yard, rng):
 @contextlib.contextmanager
 def kill_server(yard, rng):
     node, is_runner = rng.choice(yard.nodes), rng.random() < 0.5
-    for process in map(psutil.Process, run_processes(node.yard.data / "node")):
-        runner = process.parent()
-        is_runner = is_runner and any(str(node.disk) in word for word in runner.cmdline())  # it may be gone already
-        (runner if is_runner else process).kill()
+    for process in (psutil.Process(pid) for pid, name in servers_of(yard).items() if name == f"on-{node.name}"):
+        with contextlib.suppress(psutil.NoSuchProcess):  # a restart was quicker
+            runner = process.parent()
+            is_runner = is_runner and any(str(node.disk) in word for word in runner.cmdline())  # it may be gone already
+            (runner if is_runner else process).kill()
     yield f"kill the {'runner' if is_runner else 'llama-server'} on {node.name}"
 
 
