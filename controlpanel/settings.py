@@ -31,6 +31,7 @@ INSTALLED_APPS = [
     "servers",
     "controlpanel.gateway",
     "controlpanel.watch",
+    "controlpanel.tuning",
     "controlpanel.chat",
     "django.contrib.admin.apps.SimpleAdminConfig",  # urls.py finds the admin pages, so `sync` never loads them
     "django.contrib.auth",

@@ -1,5 +1,6 @@
 """Figures as people read them. Sizes are binary, as nvidia-smi and llama.cpp give them."""
 
+import math
 import re
 
 from controlpanel.errors import Refused
@@ -49,3 +50,16 @@ def read_size(text: str) -> int:
     if not said:
         raise Refused(f"{text[:40]!r} is not a size. Give one such as 50M or 24GiB.")
     return int(float(said[1].replace(",", ".")) * 1024 ** " kmgt".index(said[2] or " "))
+
+
+def as_text_cell(value: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return round(value, 4) if isinstance(value, float) else value
+
+
+def round_up(value: float) -> float:
+    """For the top of a chart."""
+    scale: float = 10 ** math.floor(math.log10(value or 1))
+    return next(scale * factor for factor in (1, 2, 2.5, 4, 5, 8, 10, 20) if scale * factor >= value)

@@ -4,6 +4,7 @@ import gc
 import signal
 import socket
 import sys
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -16,8 +17,9 @@ from controlpanel.asgi import application
 from controlpanel.chat.models import Message
 from controlpanel.gateway import switchboard
 from controlpanel.link import LARGEST_FRAME
+from controlpanel.tuning.terminal import MEASURING_COMMANDS
 from models_catalog import headers
-from servers.terminal import perform
+from servers.terminal import COMMANDS, perform
 
 
 def serve(listener: socket.socket) -> None:
@@ -39,7 +41,7 @@ def serve(listener: socket.socket) -> None:
         timeout_graceful_shutdown=2,
     )
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has stopped, before we tidy up
-    with terminal.serving(settings.DATA.terminal_socket, perform):
+    with terminal.serving(settings.DATA.terminal_socket, partial(perform, COMMANDS | MEASURING_COMMANDS)):
         uvloop.run(_serve(uvicorn.Server(config), listener))
 
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from controlpanel.llama.settings import Settings
 from servers.forms.settings import SettingsFields, shown
 from servers.models import Revision
+
+ROWS = {"Node": "node", "Build": "build", "Model": "quant"}
 
 
 @dataclass(frozen=True)
@@ -14,25 +17,30 @@ class Difference:
 
 
 def between(old: Revision | None, new: Revision) -> list[Difference]:
-    before, after = _described(old) if old else {}, _described(new)
-    found = []
-    for label, (identity, text) in after.items():
-        old_identity, old_text = before.get(label, ("", ""))
-        if identity != old_identity:
-            found.append(Difference(label, *_only_lines_that_differ(old_text, text)))
-    return found
+    """Rows are compared by their ids, as two builds can look alike."""
+    rows = {label: (getattr(old, name, None), getattr(new, name)) for label, name in ROWS.items()}
+    found = [
+        Difference(label, str(before or ""), str(after)) for label, (before, after) in rows.items() if before != after
+    ]
+    return found + of_settings(old.settings if old else Settings(), new.settings)
 
 
-def _described(revision: Revision) -> dict[str, tuple[object, str]]:
-    """By label: what is compared, and what is shown. Two builds can look alike."""
-    rows = {"Node": revision.node, "Build": revision.build, "Model": revision.quant}
-    settings, values = revision.settings, shown(revision.settings)
+def of_settings(old: Settings, new: Settings) -> list[Difference]:
+    before, after = _described(old), _described(new)
+    return [
+        Difference(label, *_only_lines_that_differ(before[label], text))
+        for label, text in after.items()
+        if text != before[label]
+    ]
+
+
+def _described(settings: Settings) -> dict[str, str]:
+    values = shown(settings)
     values["gpus"] = "\n".join(f"{gpu.uuid}{f', share {gpu.share:g}' if gpu.share else ''}" for gpu in settings.gpus)
-    texts = {
+    return {
         str(field.label): _in_words(values[name]) if settings.given(name) else ""
         for name, field in SettingsFields.base_fields.items()
     }
-    return {label: (row.pk, str(row)) for label, row in rows.items()} | {label: (t, t) for label, t in texts.items()}
 
 
 def _in_words(value: object) -> str:

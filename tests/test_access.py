@@ -17,6 +17,7 @@ from controlpanel.chat import attachments
 from controlpanel.chat.models import Attachment, Conversation, Prompt
 from controlpanel.gateway.dialects import ROUTES
 from controlpanel.protocol import ScanSpec
+from controlpanel.tuning.models import Study
 from controlpanel.watch.models import Alert, Webhook
 from models_catalog.models import Repository
 from servers import wheel
@@ -35,9 +36,10 @@ PAGES = {
         gateway:days_csv gateway:calls_csv api_docs chat:new chat:conversation chat:everything chat:as_markdown
         chat:as_json chat:attachment chat:curl chat:settings chat:first_settings chat:prompts chat:new_prompt
         chat:prompt_from chat:edit_prompt servers:gpu_table watch:node_history watch:profile_history watch:alerts
-        watch:costs watch:monitoring""",
+        watch:costs watch:monitoring tuning:studies tuning:study tuning:compare tuning:as_csv tuning:as_markdown""",
     Role.OPERATOR: """
-        servers:new_profile servers:edit servers:delete servers:clone servers:paste catalog:find servers:take""",
+        servers:new_profile servers:edit servers:delete servers:clone servers:paste catalog:find servers:take
+        tuning:bench tuning:tune""",
     Role.ADMIN: """
         servers:adopt servers:install servers:compile servers:edit_build servers:scan accounts:new_person
         accounts:person accounts:invite catalog:token servers:add_node servers:edit_node servers:join
@@ -50,7 +52,7 @@ ACTIONS = {
     Role.OPERATOR: """
         servers:start servers:stop servers:restart servers:move servers:fix servers:go_back servers:preview
         servers:download servers:pause_copy servers:verify_copy servers:remove_copy catalog:forget
-        servers:force servers:cut_off servers:confirm servers:run_plan watch:dismiss""",
+        servers:force servers:cut_off servers:confirm servers:run_plan watch:dismiss tuning:take""",
     Role.ADMIN: """
         servers:demo servers:stop_run servers:give_up servers:stop_stray servers:forget_build servers:delete_build
         servers:update_build servers:examine_build servers:build_again servers:build_with_tools
@@ -61,11 +63,12 @@ OPERATIONS = {
     Role.VIEWER: """
         get_me list_activity list_nodes get_node list_builds get_build list_flags list_quants get_quant list_tensors
         list_repositories plan_quant list_copies get_copy list_profiles get_profile export_profile list_revisions
-        list_fixes list_runs get_run read_log search_log list_alerts list_costs""",
+        list_fixes list_runs get_run read_log search_log list_alerts list_costs list_measurements""",
     Role.OPERATOR: """
         search_hub look_up forget_repository run_quant download_quant pause_copy verify_copy remove_copy create_profile
         change_profile clone_profile delete_profile preview_profile import_profiles start_profile restart_profile
-        stop_profile confirm_profile restore_revision apply_fix take_profile dismiss_alert""",
+        stop_profile confirm_profile restore_revision apply_fix take_profile dismiss_alert
+        benchmark_profile tune_profile take_tuning""",
     Role.ADMIN: """
         change_node scan_folder start_demo stop_stray adopt_build install_build compile_build change_build update_build
         build_again examine_build delete_build forget_quant get_token_state save_token remove_token stop_run
@@ -116,6 +119,7 @@ class World:
         Copy.objects.update(is_own=True)
         Repository.objects.get_or_create(name="owner/tiny", listed_at=profile.revision.created_at)
         Alert.objects.begin(profile.node, "hot_gpu", "", "It is hot.")
+        self.study = Study.objects.of(self.job, profile.revision)
         self.by_ending = {
             "dismiss": Alert.objects.get().pk,
             "_webhook": Webhook.objects.create(name="Unreadable, so that it is never called").pk,
@@ -136,6 +140,7 @@ class World:
         if "pk" in converters and isinstance(converters["pk"].to_python("1" * 32), uuid.UUID):
             values["pk"] = self.chat.pk if name.startswith("chat:") else self.job.pk
         query = {"q": "x"} if "log" in name else {"node": node.pk} if name == "servers:plan" else {}
+        query |= {"id": self.study.pk} if name.startswith("tuning:") else {}
         return reverse(name, kwargs={key: values[key] for key in converters}, query=query)
 
     def call(self, name):

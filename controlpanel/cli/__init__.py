@@ -7,7 +7,19 @@ from typing import Any
 
 import click
 
-from controlpanel.cli import builds, keys, lifecycle, models, nodes, panel, planning, profiles, servers, services
+from controlpanel.cli import (
+    builds,
+    keys,
+    lifecycle,
+    measuring,
+    models,
+    nodes,
+    panel,
+    planning,
+    profiles,
+    servers,
+    services,
+)
 from controlpanel.errors import Refused
 
 
@@ -50,6 +62,6 @@ def main() -> None:
     """
 
 
-for module in (lifecycle, servers, nodes, builds, models, planning, profiles, keys, services):
+for module in (lifecycle, servers, nodes, builds, models, planning, profiles, measuring, keys, services):
     for each in module.COMMANDS:
         main.add_command(each)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -46,6 +47,10 @@ def connect() -> None:
 
 def ask(command: str, argument: str | dict[str, Any]) -> None:
     """Have the running panel do something, and print its progress."""
-    _demand_panel()
-    for line in terminal.ask(DataDir.current().terminal_socket, command, argument):
+    for line in lines(command, argument):
         click.echo(line)
+
+
+def lines(command: str, argument: str | dict[str, Any]) -> Iterator[str]:
+    _demand_panel()
+    return terminal.ask(DataDir.current().terminal_socket, command, argument)

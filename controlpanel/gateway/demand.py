@@ -81,6 +81,9 @@ def _demand_willing(profile: Profile, asked_at: datetime, *, is_lent: bool) -> N
     run, now = profile.run, timezone.now()  # a moment after now is from before the clock was set back
     if profile.node.is_long_silent:
         raise ApiError(503, "node_offline", f"{profile} is on the node {profile.node}, which is offline.")
+    if job := profile.node.runs.holding_the_node().only("title").first():
+        message = f"{profile} cannot start until “{job}” has ended on {profile.node}."
+        raise ApiError(503, "node_measuring", message, retry_after=60)
     if run and run.is_wanted:
         return
     if run and run.state == State.FAILED and run.ended_at and run.revision_id == profile.current_id:

@@ -140,10 +140,11 @@ class Directory:
             .annotate(host=KT("spec__host"))
             .order_by()
         )
+        held = set(Run.objects.holding_the_node().values_list("node", flat=True))
         servers = {
             run.profile_id: Server.of(run, vars(run)["host"])
             for run in runs
-            if run.is_wanted and (run.state == State.RUNNING or not run.node.is_long_silent)
+            if run.is_wanted and (run.state == State.RUNNING or not (run.node.is_long_silent or run.node_id in held))
         }
         return cls(
             [Entry.of(profile, servers.get(profile.pk)) for profile in Profile.objects.defer("system_prompt")],

@@ -11,10 +11,10 @@ from typing import Any
 from controlpanel.llama.output import describe_exit
 from controlpanel.node import launching
 from controlpanel.node.attempt import Attempt, Exit
-from controlpanel.node.jobs.job import DISK_FULL, Job
+from controlpanel.node.jobs.job import DISK_FULL, PARTIAL, Job
 from controlpanel.node.record import Record
 from controlpanel.node.run import Machine, Run
-from controlpanel.protocol import DownloadSpec, State
+from controlpanel.protocol import DownloadSpec, Result, State
 
 MOST_ATTEMPTS = 50
 
@@ -24,6 +24,7 @@ class JobRun(Run):
         super().__init__(folder, record, machine)
         self.job = Job(folder, machine.home)
         self.progress = self.job.read_progress()
+        self.partial: tuple[int, Result | None] = (0, None)  # with the time of its file
 
     def begin(self) -> None:
         argv = [sys.executable, "-P", "-u", "-m", "controlpanel.node.jobs", str(self.folder), str(self.machine.home)]
@@ -64,4 +65,10 @@ class JobRun(Run):
         shown = self.progress.model_dump() if self.progress and self.record.state is State.RUNNING else {}
         if self.progress and self.record.state in (State.STOPPING, State.STOPPED, State.FAILED):
             shown = {"fraction": self.progress.fraction}  # how much a resumed download will find there
-        return shown | ({"kind": spec.kind} if spec else {})
+        return shown | ({"kind": spec.kind} if spec else {}) | {"result": self.record.result or self._so_far()}
+
+    def _so_far(self) -> Result | None:
+        with contextlib.suppress(OSError, ValueError):
+            if (written := (self.folder / PARTIAL).stat().st_mtime_ns) != self.partial[0]:
+                self.partial = written, self.job.read_result(PARTIAL)
+        return self.partial[1]

@@ -10,7 +10,7 @@ from controlpanel.protocol import HOST_PLACE
 from controlpanel.units import MIB
 
 
-def _family(pid: int | None) -> list[psutil.Process]:
+def family(pid: int | None) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         if leader := pid and psutil.Process(pid):
             return [leader, *leader.children(recursive=True)]
@@ -20,7 +20,7 @@ def _family(pid: int | None) -> list[psutil.Process]:
 def memory_and_reads(pid: int | None) -> list[int]:
     """In MiB."""
     figures: list[int] = []
-    for process in _family(pid):
+    for process in family(pid):
         with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # not every kernel counts reads
             figures.append(process.memory_info().rss // MIB)
             figures.append(process.io_counters().read_bytes // MIB)
@@ -30,12 +30,12 @@ def memory_and_reads(pid: int | None) -> list[int]:
 
 def held(pid: int | None, nvml: Nvml, growth: Mapping[str, int]) -> dict[str, int]:
     """In a container NVML's pids are the host's, and then only the cards' growth during the start can tell."""
-    family = _family(pid)
-    pids, by_pid = {process.pid for process in family}, {}
+    members = family(pid)
+    pids, by_pid = {process.pid for process in members}, {}
     for gpu in nvml.gpus():
         if gpu.uuid and (ours := sum(each.memory or 0 for each in gpu.processes or () if each.pid in pids)):
             by_pid[gpu.uuid] = ours
     measured = by_pid or dict(growth)
     with contextlib.suppress(psutil.Error):
-        measured[HOST_PLACE] = sum(process.memory_info().rss for process in family)
+        measured[HOST_PLACE] = sum(process.memory_info().rss for process in members)
     return measured

@@ -88,11 +88,16 @@ class Store:
         return JobRun(folder, record, self.machine)
 
 
+def record_of(home: Path, run: UUID) -> Record | None:
+    try:
+        return Record.load(home / "runs" / str(run) / RECORD)
+    except (OSError, ValueError):
+        return None
+
+
 def whereabouts(home: Path, run: UUID) -> tuple[str, int] | None:
     """Where a server listens, if it has proved that the port is its own. It needs no worker."""
-    try:
-        record = Record.load(home / "runs" / str(run) / RECORD)
-    except (OSError, ValueError):
+    if (record := record_of(home, run)) is None:
         return None
     spec, is_up = record.order.spec, record.state in (State.RUNNING, State.STOPPING)
     return (spec.host, record.port) if isinstance(spec, ServerSpec) and record.port and is_up else None

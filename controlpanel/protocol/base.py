@@ -35,6 +35,8 @@ class Kind(StrEnum):
     SCAN = "scan"
     STARTER = "starter"
     CONFIRM = "confirm"
+    BENCH = "bench"
+    TUNE = "tune"
 
 
 class Backend(StrEnum):

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from controlpanel.protocol.base import VERSION, Backend, Kind, Message
 from controlpanel.protocol.downloads import DiscardSpec, DownloadSpec, VerifySpec
+from controlpanel.protocol.measuring import BenchSpec, TuneSpec
 
 
 class ServerSpec(Message):
@@ -85,6 +86,8 @@ JobSpec = (
     | DownloadSpec
     | VerifySpec
     | DiscardSpec
+    | BenchSpec
+    | TuneSpec
 )
 Spec = Annotated[ServerSpec | JobSpec, Field(discriminator="kind")]
 

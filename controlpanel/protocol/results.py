@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from controlpanel.protocol.base import Amount, Bytes, Count, Message, Name, PathText, Sentence, Sha256, clipped
+from controlpanel.protocol.measuring import BenchResult, TuneResult
 from controlpanel.units import KIB, MIB
 
 MAX_RESULT_BYTES = 2 * MIB
@@ -107,5 +108,6 @@ class ConfirmResult(Message):
 
 
 Result = Annotated[
-    ConfirmResult | BuildResult | DeleteResult | ScanResult | DownloadResult | VerifyResult, Field(discriminator="type")
+    ConfirmResult | BuildResult | DeleteResult | ScanResult | DownloadResult | VerifyResult | BenchResult | TuneResult,
+    Field(discriminator="type"),
 ]

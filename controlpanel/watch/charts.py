@@ -10,6 +10,7 @@ from functools import cached_property
 from django.db.models import Q
 
 from controlpanel.protocol import State
+from controlpanel.units import round_up
 from controlpanel.watch.figures import FIGURES, Figure
 from controlpanel.watch.models import Point
 from controlpanel.watch.models.history import RINGS
@@ -79,7 +80,7 @@ class History:
             if known := [(at, row[index]) for at, row in rows if index < len(row) and row[index] is not None]:
                 peak = max(value for _, value in known)
                 least = max(figure.top, *self.tops[index : index + 1], 0)
-                top = least if 0 < least >= peak else _round_up(peak)
+                top = least if 0 < least >= peak else round_up(peak)
                 charts.append(Chart(figure, top, "".join(self._path(known, top)), known[-1][1], peak))
         return charts
 
@@ -121,8 +122,3 @@ class History:
 
 def _moment(at: float) -> datetime:
     return datetime.fromtimestamp(at, UTC)
-
-
-def _round_up(value: float) -> float:
-    scale: float = 10 ** math.floor(math.log10(value or 1))
-    return next(scale * factor for factor in (1, 2, 2.5, 4, 5, 8, 10, 20) if scale * factor >= value)

@@ -346,7 +346,14 @@ class Profile(models.Model):
             created_at=self._later_than_any_run(),
             predicted=expected and Prediction.of(expected.estimate, expected.doubts).model_dump(mode="json"),
         )
-        run.waits_for.set([*jobs, *self.runs.live().exclude(pk=run.pk), *in_the_way(list(stopping), revision)])
+        run.waits_for.set(
+            [
+                *jobs,
+                *revision.node.runs.holding_the_node(),
+                *self.runs.live().exclude(pk=run.pk),
+                *in_the_way(list(stopping), revision),
+            ]
+        )
         Activity.objects.record(by, "started", self, f"Revision {revision.number}.", via="a request" * on_demand)
         notices.wake_sync()
         return run

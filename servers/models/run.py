@@ -20,6 +20,7 @@ from servers.models.prediction import Prediction
 
 LIVE = [state.value for state in State if state.is_live]
 UNKNOWN = "unknown"  # never stored: it is how a live Run looks while its node is silent
+MEASURING = (Kind.BENCH, Kind.TUNE)
 TO_MAKE_ROOM = "to make room for"
 
 _SPEC: TypeAdapter[Spec] = TypeAdapter(Spec, config={"defer_build": True})
@@ -41,6 +42,10 @@ class Runs(models.QuerySet["Run"]):
 
     def jobs(self) -> Self:
         return self.exclude(kind=Kind.SERVER)
+
+    def holding_the_node(self) -> Self:
+        """Jobs that start servers of their own. No other server starts on that node meanwhile."""
+        return self.live().filter(holds_node=True)
 
     def for_display(self) -> Self:
         return self.select_related("node__status", "started_by", "stopped_by").defer("result")
@@ -128,13 +133,15 @@ class Run(models.Model):
     title = models.CharField(max_length=200)
     profile = models.ForeignKey("Profile", models.CASCADE, null=True, related_name="runs")
     revision = models.ForeignKey("Revision", models.CASCADE, null=True, related_name="runs")
-    # For a server: a job in this set has to succeed first, and a server has to end. For a job, all have only to end.
+    # For a server: a job in this set has to succeed first. A server, or a job that holds the node, has only to end.
+    # For a job, all have only to end.
     waits_for = models.ManyToManyField("self", symmetrical=False, related_name="+")
     spec = models.JSONField(null=True)  # frozen once the wait is over
     key = models.CharField(max_length=64, blank=True)
     created_at = models.DateTimeField(default=timezone.now)
     started_by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")  # None: from a terminal
     is_on_demand = models.BooleanField(default=False)  # a request of `started_by` started it
+    holds_node = models.BooleanField(default=False)
     stop_requested_at = models.DateTimeField(null=True)
     stopped_by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
     stop_reason = models.CharField(max_length=200, blank=True)  # where the gateway stopped it, and not a person
@@ -243,7 +250,9 @@ class Run(models.Model):
     @property
     def role_to_stop(self) -> Role:
         return (
-            Role.OPERATOR if self.profile_id or self.kind in (Kind.DOWNLOAD, Kind.VERIFY, Kind.CONFIRM) else Role.ADMIN
+            Role.OPERATOR
+            if self.profile_id or self.kind in (Kind.DOWNLOAD, Kind.VERIFY, Kind.CONFIRM, *MEASURING)
+            else Role.ADMIN
         )
 
     @property

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from controlpanel import units
 from controlpanel.protocol import (
+    BenchResult,
     BuildResult,
     Cause,
     ConfirmResult,
@@ -17,6 +18,7 @@ from controlpanel.protocol import (
     RunReport,
     ScanResult,
     State,
+    TuneResult,
     VerifyResult,
 )
 from servers.models import Build, Copy, Run
@@ -50,6 +52,9 @@ def store(node_id: int, report: RunReport) -> None:
     if report.attempt > 1:
         for earlier in Run.objects.filter(pk=report.id, attempt__lt=report.attempt).values_list("restarts", flat=True):
             facts["restarts"] = [*earlier, int(time.time())][-KEPT_RESTARTS:]
+    if isinstance(report.result, BenchResult | TuneResult):  # also what one has found so far
+        measured = Run.objects.live().filter(pk=report.id, node=node_id, kind=report.result.type)
+        measured.update(result=report.result.model_dump(mode="json"))
     ending = {} if report.state.is_live else {"ended_at": timezone.now()}
     stored = Run.objects.live().filter(pk=report.id, node=node_id).update(**facts, **ending)
     if stored and report.state is State.SUCCEEDED:
@@ -85,6 +90,12 @@ def _store_result(run: Run, report: RunReport) -> None:
                 copy.learn_verdict(result)
         case ConfirmResult() as result if run.kind == Kind.CONFIRM:
             summary = _on_confirmation(run, result)
+        case BenchResult() as result if run.kind == Kind.BENCH:
+            summary = next(
+                (f"Measured in part. {each.problem}" for each in result.measurements if each.problem), "Measured."
+            )
+        case TuneResult() as result if run.kind == Kind.TUNE:
+            summary = result.verdict
         case _:
             Run.objects.filter(pk=run.pk).update(state=State.FAILED, detail="The node sent no usable result.")
             return

@@ -38,7 +38,7 @@ def _next_step(run: Run) -> dict[str, object]:
     for job in sorted(awaited, key=lambda job: job.kind == Kind.DOWNLOAD):
         if job.kind == Kind.DOWNLOAD and job.stop_requested_at and Copy.objects.filter(run=job, path="").exists():
             return {"detail": f"Waiting for “{job}”, which is paused."}
-        if not job.is_live and not job.is_server and job.state != State.SUCCEEDED:
+        if not job.is_live and not (job.is_server or job.holds_node) and job.state != State.SUCCEEDED:
             outcome = "was stopped" if job.state == State.STOPPED else "failed"
             return _ending(State.FAILED, f"“{job}” {outcome}. {job.detail}".strip())
     if live := [other for other in awaited if other.is_live]:

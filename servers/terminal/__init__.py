@@ -72,7 +72,8 @@ def build(
     yield made.binary
 
 
-COMMANDS: dict[str, Callable[..., Iterator[str]]] = {
+Commands = dict[str, Callable[..., Iterator[str]]]
+COMMANDS: Commands = {
     "start": start,
     "restart": restart,
     "stop": stop,
@@ -84,8 +85,8 @@ COMMANDS: dict[str, Callable[..., Iterator[str]]] = {
 }
 
 
-def perform(command: str, argument: str | dict[str, Any]) -> Iterator[str]:
+def perform(commands: Commands, command: str, argument: str | dict[str, Any]) -> Iterator[str]:
     try:
-        yield from COMMANDS[command](**argument) if isinstance(argument, dict) else COMMANDS[command](argument)
+        yield from commands[command](**argument) if isinstance(argument, dict) else commands[command](argument)
     finally:
         connection.close()

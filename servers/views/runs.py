@@ -22,6 +22,7 @@ from servers.models import Build, Copy, Run
 LONGEST_SEARCH = 200
 SECTIONS: dict[str, str] = dict.fromkeys((Kind.ADOPT, Kind.INSTALL, Kind.BUILD, Kind.DELETE), "builds")
 SECTIONS |= dict.fromkeys((Kind.SCAN, Kind.STARTER, Kind.DOWNLOAD, Kind.VERIFY, Kind.DISCARD), "models")
+SECTIONS |= dict.fromkeys((Kind.BENCH, Kind.TUNE), "benchmarks")
 FORMS: dict[str, str] = {Kind.ADOPT: "adopt", Kind.INSTALL: "install", Kind.BUILD: "compile", Kind.SCAN: "scan"}
 
 

@@ -86,7 +86,8 @@ def test_the_command_that_is_pasted_installs_the_panels_own_code_and_joins(panel
         (site,) = tmp_path.glob("llamayard-env/lib/*/site-packages")
         for lent in Path(httpx.__file__).parents[1].iterdir():
             if not re.match(
-                r"_*(editable|llamayard|pip\b|pip-|setuptools|pkg_resources|_distutils|distutils-|pycache)", lent.name
+                r"_*(editable|llamayard|controlpanel|pip\b|pip-|setuptools|pkg_resources|_distutils|distutils-|pycache)",
+                lent.name,
             ):
                 (site / lent.name).symlink_to(lent)
         node.env |= {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).resolve().parent}:{node.env['PATH']}"}

@@ -13,6 +13,7 @@ from controlpanel.accounts.access import Request
 from controlpanel.gateway.forms import UsageForm
 from controlpanel.gateway.models import Call, Use
 from controlpanel.gateway.switchboard import dispatcher
+from controlpanel.units import as_text_cell
 
 MOST_SHOWN = 50
 WHO = {"person": "user__username", "key": "via", "model": "model"}
@@ -64,12 +65,5 @@ def _csv(name: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -
     response = HttpResponse(content_type="text/csv; charset=utf-8", headers=headers)
     writer = csv.writer(response)
     writer.writerow(headings)
-    writer.writerows(map(_cell, row) for row in rows)
+    writer.writerows(map(as_text_cell, row) for row in rows)
     return response
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run a key's name that starts like a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return round(value, 4) if isinstance(value, float) else value

@@ -20,6 +20,8 @@ PERFORMERS = {
     Kind.SCAN: "scan:scan",
     Kind.STARTER: "starter:fetch",
     Kind.CONFIRM: "confirming:confirm",
+    Kind.BENCH: "measuring.bench:bench",
+    Kind.TUNE: "measuring.tune:tune",
     Kind.DOWNLOAD: "downloading:download",
     Kind.DISCARD: "downloading:discard",
     Kind.VERIFY: "downloading.checking:verify",

@@ -16,9 +16,11 @@ from controlpanel.files import write_private
 from controlpanel.protocol import MAX_RESULT_BYTES, Diagnosis, Grant, Plea, Progress, Result
 
 PROGRESS, RESULT, REFUSAL = "progress.json", "result.json", "refusal.json"
-GRANT = "grant.json"
+GRANT, PARTIAL = "grant.json", "partial.json"
 PLEA_PATIENCE = 60  # seconds
 DISK_FULL = 28  # the exit status of a job that could not even write down why it failed
+
+_RESULT: TypeAdapter[Result] = TypeAdapter(Result, config={"defer_build": True})
 
 
 class Diagnosed(Refused):
@@ -81,6 +83,11 @@ class Job:
         self._plea = None
         return None
 
+    def share(self, result: Result) -> None:
+        """What it has found so far. That is shown meanwhile, and kept if it is cancelled."""
+        with contextlib.suppress(OSError):
+            write_private(self.folder / PARTIAL, result.model_dump_json(), durable=False)
+
     def succeed(self, result: Result) -> None:
         text = result.model_dump_json()
         if len(text.encode()) > MAX_RESULT_BYTES:
@@ -95,7 +102,7 @@ class Job:
             raise SystemExit(DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else 1) from error
 
     def clear(self) -> None:
-        for name in (PROGRESS, RESULT, REFUSAL, GRANT):
+        for name in (PROGRESS, RESULT, REFUSAL, GRANT, PARTIAL):
             (self.folder / name).unlink(missing_ok=True)
 
     def read_progress(self) -> Progress | None:
@@ -104,8 +111,8 @@ class Job:
         except (OSError, ValueError):
             return None
 
-    def read_result(self) -> Result:
-        return TypeAdapter(Result).validate_json((self.folder / RESULT).read_bytes())
+    def read_result(self, name: str = RESULT) -> Result:
+        return _RESULT.validate_json((self.folder / name).read_bytes())
 
     def read_refusal(self) -> Diagnosis | None:
         path = self.folder / REFUSAL

@@ -1,0 +1,210 @@
+"""Tuning beside an exhaustive grid, and benchmarks beside llama-bench. With the starter model, on the CPU.
+
+python -m benchmarks.tuning [agreement] [quality] [search]
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+
+from benchmarks.common import scratch_panel, show
+from controlpanel.llama import command
+from controlpanel.llama.flags import parse_help
+from controlpanel.llama.search import noise
+from controlpanel.llama.settings import Settings
+from controlpanel.node.jobs.job import Job
+from controlpanel.node.jobs.measuring.readings import warm_up
+from controlpanel.node.jobs.measuring.rig import Rig
+from controlpanel.protocol import Subject
+from tests.support import tools
+
+CONTEXT = {"context": 2048, "slots": 1}
+PROMPT, ANSWER, ROUNDS = 256, 32, 5
+MINUTES = "2"
+CPUS = sorted({1, max(1, os.cpu_count() // 2), os.cpu_count()})
+GRID = {
+    "threads": CPUS,
+    "threads_batch": CPUS,
+    "flash_attention": [True, False],
+    "ubatch": [128, 256, 512],
+    "cache_type_k": [None, "q8_0"],
+    "no_mmap": [False, True],
+}
+GUIDE = {
+    "threads": 24,
+    "threads_batch": 24,
+    "batch": 512,
+    "ubatch": 512,
+    "flash_attention": True,
+    "no_mmap": True,
+    "lock_in_ram": True,
+}
+STARTS = {
+    "one thread": {"threads": 1, "threads_batch": 1},
+    "tiny batches": {"threads": 1, "ubatch": 8, "flash_attention": False},
+    "the three-card guide's flags": GUIDE,
+}
+
+
+class Study:
+    def __init__(self, panel, admin, folder):
+        self.panel, self.admin = panel, admin
+        panel.cli("demo")
+        args = json.loads(panel.run("demo")["spec"])["args"]
+        panel.cli("stop", "demo")
+        self.model, self.binary = args[args.index("--model") + 1], str(tools.need("llama"))
+        self.flags = parse_help(subprocess.run([self.binary, "--help"], capture_output=True, text=True).stdout)
+        panel.cli(
+            "shell",
+            "--command",
+            "from servers.models import Build; Build.objects.filter(name='stand-in').update(binary='')",
+        )
+        self.rig, self.names = Rig(Job(folder, folder), 300), (f"profile-{number}" for number in itertools.count())
+
+    def profile(self, settings):
+        fields = {
+            name: str(value).lower() if isinstance(value, bool) else value
+            for name, value in (CONTEXT | settings).items()
+        }
+        self.admin.make_profile(name := next(self.names), quant="SmolLM2", **fields)
+        return name
+
+    def ask(self, *arguments):
+        done = subprocess.run(
+            [self.panel.program, *arguments, "--json"], env=self.panel.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def args(self, settings):
+        return command.server_args(Settings(**CONTEXT | settings), self.flags, model=self.model, alias="grid")
+
+    def score(self, args):
+        """As tuning for chat scores: requests a minute, each of 500 tokens read and 500 generated."""
+        with (
+            contextlib.redirect_stdout(None),
+            self.rig.serving(Subject(title="", binary=self.binary, args=args)) as client,
+        ):
+            warm_up(client)
+            timing = client.complete(client.fresh(PROMPT), ANSWER)
+        return 60 / (500 / timing.prompt_tps + 500 / timing.generation_tps)
+
+    def in_turns(self, entrants, rounds):
+        scores = {name: [] for name in entrants}
+        for lap in range(rounds):
+            for name in list(entrants)[:: (-1) ** lap]:
+                scores[name].append(self.score(entrants[name]))
+        return scores
+
+    def agreement(self):
+        name, ours, theirs = self.profile({"threads": CPUS[-1], "flash_attention": True}), [], []
+        argv = [
+            self.binary.replace("-server", "-bench"),
+            "-m",
+            self.model,
+            "-t",
+            str(CPUS[-1]),
+            "-fa",
+            "1",
+            "-r",
+            "2",
+            "-o",
+            "json",
+        ]
+        for _ in range(4):
+            found = self.ask(
+                "bench",
+                name,
+                "--depths",
+                "none",
+                "--repeats",
+                "2",
+                "--prompt-tokens",
+                "256",
+                "--generated-tokens",
+                "64",
+            )
+            ours.append([found["prompt_tps"], found["generation_tps"]])
+            rows = json.loads(subprocess.run([*argv, "-p", "256", "-n", "0"], capture_output=True).stdout)
+            rows += json.loads(subprocess.run([*argv, "-p", "0", "-n", "64", "-d", "256"], capture_output=True).stdout)
+            theirs.append([row["avg_ts"] for row in rows])
+        print("`llamayard bench` beside llama-bench, 4 interleaved runs")
+        for label, own, other in zip(
+            ("prompt", "generation"), zip(*ours, strict=True), zip(*theirs, strict=True), strict=True
+        ):
+            change = noise.paired(other, own)
+            figure = f"{statistics.median(own):.1f} and {statistics.median(other):.1f} tok/s: {change}"
+            show(label, figure, "within the noise", not change.is_real)
+
+    def quality(self):
+        print("Perplexity")
+        cases = {
+            f"RoPE base 1,000,000, scale {scale}": {"rope_base": 1e6, "rope_freq_scale": scale}
+            for scale in (0.5, 0.25, 0.1)
+        }
+        for label, settings in (cases | {"a q8_0 cache": {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}}).items():
+            found = self.ask(
+                "bench",
+                self.profile(settings),
+                "--depths",
+                "none",
+                "--repeats",
+                "2",
+                "--prompt-tokens",
+                "16",
+                "--generated-tokens",
+                "8",
+            )
+            figure = f"{found['perplexity']:.2f} against {found['reference_perplexity']:.2f}"
+            show(label, figure, "caught" if label in cases else "let pass", found["is_ruined"] == (label in cases))
+
+    def search(self):
+        points = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
+        grid = [
+            self.args(each | {"cache_type_v": each["cache_type_k"]})
+            for each in points
+            if each["flash_attention"] or not each["cache_type_k"]
+        ]
+        luckiest = sorted(grid, key=self.score, reverse=True)[:4]  # one run each cannot tell which of these it is
+        again = self.in_turns({args: args for args in luckiest}, 2)
+        best = max(again, key=lambda args: statistics.median(again[args]))
+        print(f"The best of a grid of {len(grid)}: {' '.join(best[4:])}", flush=True)
+
+        tunings = {
+            name: self.ask("tune", self.profile(start), "--minutes", MINUTES, "--quantise-cache")
+            for name, start in STARTS.items()
+        }
+        entrants = {"best": best, "defaults": self.args({})} | {
+            name: self.args(start) for name, start in STARTS.items()
+        }
+        entrants |= {f"from {name}": ("--model", self.model, *found["args"]) for name, found in tunings.items()}
+        scores = self.in_turns(entrants, ROUNDS)
+
+        def ratio(name, other):
+            return statistics.median(ours / theirs for ours, theirs in zip(scores[name], scores[other], strict=True))
+
+        for name, found in tunings.items():
+            print(f"From {name}: {' '.join(found['args'])}\n  {found['verdict']}")
+            show(
+                "the start, of the grid's best", f"{ratio(name, 'best'):.0%}", "70% at most", ratio(name, "best") <= 0.7
+            )
+            share = ratio(f"from {name}", "best")
+            show(f"tuned, of the grid's best, {ROUNDS} interleaved runs", f"{share:.1%}", "95%", share >= 0.95)
+            show("trials", found["trials"], f"{len(grid) // 4} at most", found["trials"] <= len(grid) / 4)
+            show("gain over llama.cpp's defaults", noise.paired(scores["defaults"], scores[f"from {name}"]))
+            show("gain over the guide's flags", noise.paired(scores[list(STARTS)[-1]], scores[f"from {name}"]))
+
+
+def main():
+    with scratch_panel() as parts:
+        study = Study(*parts)
+        for name in sys.argv[1:] or ("agreement", "quality", "search"):
+            getattr(study, name)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Looking for the fastest settings. Nothing here starts a process."""

@@ -1,0 +1,51 @@
+"""Whether a difference is more than chance. Speeds differ by factors, so all is worked out on their logarithms."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+LEAST_THAT_MATTERS = 0.03
+WORSE_PERPLEXITY = 1.1  # a q8_0 cache costs about 1%, and a wrong RoPE several times the whole
+# Student's t for 95% on one side, by degrees of freedom.
+_T = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
+
+
+@dataclass(frozen=True)
+class Change:
+    gain: float  # 0.1 is a tenth faster
+    noise: float  # in the same unit. Infinite with too few runs to tell.
+
+    @property
+    def is_real(self) -> bool:
+        return abs(math.log1p(self.gain)) > math.log1p(max(self.noise, LEAST_THAT_MATTERS))
+
+    def __str__(self) -> str:
+        noise = f"noise ±{self.noise:.0%}" if math.isfinite(self.noise) else "too few runs to tell the noise"
+        return f"{self.gain:+.0%} ({noise})"
+
+
+def _change(mean: float, error: float, freedom: int) -> Change:
+    return Change(math.expm1(mean), math.expm1(_T[min(freedom, len(_T)) - 1] * error) if freedom > 0 else math.inf)
+
+
+def _logs(speeds: Sequence[float]) -> list[float]:
+    return [math.log(max(speed, 1e-9)) for speed in speeds]
+
+
+def paired(before: Sequence[float], after: Sequence[float]) -> Change:
+    """For runs that took turns, so that a machine's drift cancels."""
+    steps = [new - old for old, new in zip(_logs(before), _logs(after), strict=False)]
+    error = statistics.stdev(steps) / len(steps) ** 0.5 if len(steps) > 1 else 0
+    return _change(statistics.mean(steps), error, len(steps) - 1)
+
+
+def apart(before: Sequence[float], after: Sequence[float]) -> Change:
+    """Welch's test, with the cautious degrees of freedom."""
+    old, new, freedom = _logs(before), _logs(after), min(len(before), len(after)) - 1
+    error = sum(statistics.variance(each) / len(each) for each in (old, new)) ** 0.5 if freedom > 0 else 0
+    return _change(statistics.mean(new) - statistics.mean(old), error, freedom)
+
+
+def is_ruined(perplexity: float | None, reference: float | None) -> bool:
+    return bool(perplexity and reference and perplexity > reference * WORSE_PERPLEXITY)

@@ -1,0 +1,69 @@
+"""Raises the context step by step, and proves each step with a nearly full prompt."""
+
+from controlpanel.errors import Refused
+from controlpanel.llama.memory import planner
+from controlpanel.llama.memory.choices import largest_context
+from controlpanel.llama.memory.estimate import Estimate, Verdict
+from controlpanel.llama.settings import Settings
+from controlpanel.node.jobs.measuring.trials import Trials
+
+GROWTH = 1.5
+
+
+def prove_largest(trials: Trials) -> tuple[int | None, str]:
+    """Up by half each time, as far as the planner allows. After a failure it halves the gap."""
+    space, machine = trials.space, trials.space.grounds[0].machine
+    wanted = (
+        space.settings.changed(**dict.fromkeys(("cache_type_k", "cache_type_v"), "q8_0"))
+        if space.may_quantise_cache
+        else space.settings
+    )
+    wanted = wanted.changed(flash_attention=True) if space.may_quantise_cache else wanted
+    verdicts = list(Verdict)
+    worst = max(
+        1,
+        verdicts.index(planner.plan(space.load, wanted.changed(context=1024 * wanted.context_shares), machine).verdict),
+    )
+
+    def planned(context: int) -> int | None:
+        made = planner.plan(space.load, wanted.changed(context=context * wanted.context_shares), machine)
+        return trials.enter(f"{context:,} tokens", 0, made.settings) if made.fits else None
+
+    def as_well_placed(settings: Settings) -> Estimate | None:
+        """Experts may go to RAM for it, but no attention that a short context has on a GPU."""
+        made = planner.plan(space.load, settings, machine)
+        return made if verdicts.index(made.verdict) <= worst else None
+
+    most = largest_context(space.load, wanted, as_well_placed)
+    if most is None:
+        raise Refused("Not even a context of 1,024 tokens fits.")
+    ceiling, proven, winner = most.context_per_request, 0, None
+    reason = (
+        "all that the model was trained for"
+        if ceiling >= (space.load.model.trained_context or 0) - 1023
+        else "the most that fits"
+    )
+    context, failed_at = min(-(-space.context // 256) * 256, ceiling), None
+    while context > proven:
+        # Reading a prompt takes more than in proportion to its length.
+        if winner is not None and trials.durations[winner] * (context / proven) ** 1.5 > trials.seconds_left:
+            reason = "the most that there was time to prove"
+            break
+        number = planned(context)
+        if number is not None and (trial := trials.run(number)).score:
+            proven, winner = context, number
+        else:
+            failed_at, reason = (
+                context,
+                f"and {context:,} failed. {trial.problem if number is not None else ''}".rstrip(". "),
+            )
+        if failed_at is None:
+            context = min(-(-int(proven * GROWTH) // 256) * 256, ceiling)
+        else:
+            context = (proven + failed_at) // 512 * 256 if failed_at - proven > failed_at // 10 else 0
+    if winner is None:
+        raise Refused(f"No context could be proven, {reason}.")
+    return (
+        winner or None,
+        f"{proven:,} tokens for each request are proven with a nearly full prompt: {reason}.".replace(": and", ", and"),
+    )

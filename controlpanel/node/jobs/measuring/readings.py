@@ -1,0 +1,36 @@
+"""One figure of a benchmark, from the requests up."""
+
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+from controlpanel.node.jobs.measuring.client import Client
+from controlpanel.node.jobs.measuring.gauge import Gauge
+from controlpanel.protocol import Reading
+
+
+def sample(client: Client, gauge: Gauge, shape: Reading, prefix: list[int] | None = None) -> Reading:
+    """`shape` with one more repeat. `prefix` is what slot 0 has read already."""
+    with gauge.listening():
+        if prefix:
+            timings = [client.complete(prefix + client.fresh(shape.prompt_tokens), shape.generated_tokens, in_slot=0)]
+        else:
+            prompts = [client.fresh(shape.prompt_tokens) for _ in range(shape.concurrency)]
+            with ThreadPoolExecutor(shape.concurrency) as pool:
+                timings = list(pool.map(lambda prompt: client.complete(prompt, shape.generated_tokens), prompts))
+    first, last = min(each.first_at for each in timings), max(each.ended_at for each in timings)
+    generation, is_alone = statistics.median(each.generation_tps for each in timings), len(timings) == 1
+    reading = max(each.first_at for each in timings) - min(each.asked_at for each in timings)
+    found = {
+        "prompt_tps": timings[0].prompt_tps if is_alone else len(timings) * shape.prompt_tokens / reading,
+        "generation_tps": generation,
+        "total_tps": generation if is_alone else len(timings) * (shape.generated_tokens - 1) / (last - first),
+        "first_token_seconds": statistics.median(each.first_at - each.asked_at for each in timings),
+        "watts": gauge.watts(first, last),
+    }
+    grown = {name: (*getattr(shape, name), value) for name, value in found.items() if value is not None}
+    return shape.model_copy(update=grown | {"disturbance": shape.disturbance or gauge.disturbance})
+
+
+def warm_up(client: Client) -> None:
+    """The first requests compile kernels, and bring mapped weights into RAM."""
+    client.complete(client.fresh(min(64, client.context // 4)), 8)

@@ -1,0 +1,116 @@
+"""Starts a llama-server for a job, or finds the one that is running."""
+
+import contextlib
+import secrets
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from controlpanel.files import write_private
+from controlpanel.llama import diagnosis, output
+from controlpanel.logfile import LogFile
+from controlpanel.node import launching, probe, release
+from controlpanel.node.attempt import Attempt
+from controlpanel.node.gpus import Nvml
+from controlpanel.node.jobs.job import Job
+from controlpanel.node.jobs.measuring.client import Broken, Client
+from controlpanel.node.measuring import family, memory_and_reads
+from controlpanel.node.store import record_of, whereabouts
+from controlpanel.protocol import Subject
+from controlpanel.units import MIB
+
+HOST = "127.0.0.1"
+FREED = 256 * MIB
+
+
+class Rig:
+    def __init__(self, job: Job, stall_seconds: float) -> None:
+        self.job, self.stall_seconds, self.nvml = job, stall_seconds, Nvml()
+        self.log = LogFile(job.folder / "server.log")
+        self._settle()
+
+    def _settle(self) -> None:
+        """The driver may still be freeing what the servers held that were stopped for this."""
+        used = self.nvml.memory_used()
+        while used:
+            time.sleep(2)
+            used, earlier = self.nvml.memory_used(), used
+            if sum(earlier.values()) - sum(used.values()) < FREED:
+                return
+
+    @contextlib.contextmanager
+    def serving(self, subject: Subject) -> Iterator[Client]:
+        if subject.live:
+            yield self._find(subject)
+            return
+        before, key, began = self.nvml.memory_used(), secrets.token_urlsafe(24), time.monotonic()
+        port = launching.free_port(HOST, [])
+        try:
+            process = self._launch(subject, port, key, has_gpus=bool(before))
+        except OSError as error:
+            raise Broken(f"{subject.binary} cannot be run: {error.strerror}.") from error
+        try:
+            self._await(process, port)
+            if (serving := probe.identify(HOST, port, key)) is None:
+                raise Broken("Its port answers, but not as this server would.")
+            grown = {gpu for gpu, used in self.nvml.memory_used().items() if used - before.get(gpu, used) > 64 * MIB}
+            yield Client(HOST, port, key, serving, process.pid, grown, load_seconds=time.monotonic() - began)
+        except Broken as trouble:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                raise Broken(self._cause(process.wait(1))) from trouble
+            raise
+        finally:
+            self._end(process, before)
+
+    def _find(self, subject: Subject) -> Client:
+        assert subject.live
+        record, address = record_of(self.job.home, subject.live), whereabouts(self.job.home, subject.live)
+        if not (record and record.serving and address):
+            raise Broken(f"{subject.title} is no longer running.")
+        pid = Attempt(self.job.folder.with_name(str(subject.live)) / f"attempt-{record.attempt}").pid
+        return Client(*address, record.order.key, record.serving, pid, set(record.serving.measured), run=subject.live)
+
+    def _launch(self, subject: Subject, port: int, key: str, *, has_gpus: bool) -> subprocess.Popen[bytes]:
+        write_private(key_file := self.job.folder / "key", key, durable=False)
+        keyed = ["--api-key-file", str(key_file)] if subject.key_in_file else []
+        argv = [subject.binary, *map(launching.at_home, subject.args), *keyed, "--host", HOST, "--port", str(port)]
+        given = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if has_gpus else {}
+        given |= {name: launching.at_home(value) for name, value in subject.env.items()}
+        print(f"{subject.title}:", *argv[:-4])
+        with self.log.path.open("wb") as log:
+            env = launching.llama_environment(self.job.folder / "config") | given | {"LLAMA_API_KEY": key}
+            process = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        with contextlib.suppress(
+            OSError
+        ):  # if RAM runs out, the kernel is to kill this, and not a server that is in use
+            Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
+        return process
+
+    def _await(self, process: subprocess.Popen[bytes], port: int) -> None:
+        began = moved_at = time.monotonic()
+        footprint: list[int] = []
+        while not probe.has_loaded(HOST, port):
+            if process.poll() is not None:
+                raise Broken("It ended while loading.")
+            if footprint != (footprint := [self.log.size, *memory_and_reads(process.pid)]):
+                moved_at = time.monotonic()
+            elif time.monotonic() - moved_at > self.stall_seconds:
+                raise Broken(f"Its load stood still for {self.stall_seconds} s.")
+            time.sleep(min(0.5, 0.03 + (time.monotonic() - began) / 20))
+
+    def _cause(self, code: int) -> str:
+        found = diagnosis.diagnose(log := self.log.before(self.log.size, 4 * MIB).text)
+        print(*(found.lines if found else log.splitlines()[-10:]), sep="\n")
+        return found.sentence if found else f"It {output.describe_exit(code)}."
+
+    def _end(self, process: subprocess.Popen[bytes], before: dict[str, int]) -> None:
+        for member in reversed(family(process.pid)):
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        process.wait()
+        deadline = time.monotonic() + release.PATIENCE
+        while time.monotonic() < deadline and sum(self.nvml.memory_used().values()) > sum(before.values()) + FREED:
+            time.sleep(0.2)

@@ -1,0 +1,1 @@
+"""Benchmarks and tuning, as the panel asks for them and keeps them."""

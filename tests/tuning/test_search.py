@@ -1,0 +1,142 @@
+"""The search over GPU placements. Its costs are simulated: no GPU has run any of this."""
+
+import functools
+import random
+import statistics
+
+import pytest
+
+from controlpanel.llama.flags import parse_help
+from controlpanel.llama.memory.estimate import Load, estimate
+from controlpanel.llama.memory.layout import HOST
+from controlpanel.llama.memory.machine import Card, Machine
+from controlpanel.llama.memory.speed import active_bytes
+from controlpanel.llama.search import noise
+from controlpanel.llama.search.climb import Climb, Knob
+from controlpanel.llama.search.space import Ground, Space, changes_between, with_changes
+from controlpanel.llama.settings import Settings
+from controlpanel.protocol import Goal
+from controlpanel.units import GIB
+from tests.support import shapes
+from tests.support.nvml import uuid
+
+BUDGET = 12
+# A model, and cards with the width of each one's link.
+MACHINES = {
+    "three 3090s, the first in a narrow slot": (
+        "minimax-m2.5",
+        [("RTX 3090", 24, 4), ("RTX 3090", 24, 16), ("RTX 3090", 24, 8)],
+    ),
+    "two 3090s": ("minimax-m2.5", [("RTX 3090", 24, 16), ("RTX 3090", 24, 16)]),
+    "unequal cards": ("qwen3-32b", [("RTX 3060", 12, 16), ("RTX 3090", 24, 8), ("RTX 5090", 32, 16)]),
+}
+
+
+def space_of(name, help_text, **more):
+    preset, cards = MACHINES[name]
+    made = [Card(gib * GIB, f"CUDA{n}", title, uuid(n)) for n, (title, gib, _) in enumerate(cards)]
+    ground = Ground("a build", parse_help(help_text), Machine(tuple(made), 192 * GIB, cores=24))
+    lanes = {uuid(n): each[2] for n, each in enumerate(cards)}
+    load = Load.of_packed(shapes.header(preset).pack())
+    return Space(
+        load,
+        Settings(temperature=0.7),
+        [ground],
+        Goal.AGENT,
+        32768,
+        cpus=48,
+        numa_nodes=2,
+        may_quantise_cache=True,
+        lanes=lanes,
+        **more,
+    )
+
+
+def simulated_score(space, settings):
+    """Generating is bound by each place's bandwidth, and reading by copying RAM's weights over the first link."""
+    machine = space.grounds[0].machine
+    made = estimate(space.load, settings, machine)
+    layout, active, threads = made.layout, active_bytes(made.layout), settings.threads or 24
+    ram = (
+        60e9
+        * min(1, threads / 12)
+        * (1 - 0.015 * max(0, threads - 12))
+        * {"distribute": 1.15, "isolate": 0.6}.get(settings.numa, 1)
+    )
+    on_cards = sum(count / (card.bandwidth * 0.6) for card, count in zip(machine.cards, active, strict=False))
+    hops = (len(layout.cards) - 1) * (0.012 if settings.split_mode == "row" else 0.001)
+    token = (active[HOST] / ram + on_cards + hops) * (1 if settings.flash_attention else 1.2)
+    link = space.lanes[machine.cards[layout.cards[0]].key] * (1.5e9 if settings.no_mmap else 0.7e9)
+    from_ram = (
+        made.weights_run_in_ram / link / layout.ubatch
+        if layout.offloads_ops
+        else active[HOST] / 1e10 / (settings.threads_batch or threads)
+    )
+    return 60 / (8000 * (from_ram + on_cards / 40 * (1 + 128 / layout.ubatch)) + 500 * token)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_it_beats_random_search_with_as_many_trials(name, new_help):
+    space, rng = space_of(name, new_help), random.Random(1)
+
+    @functools.cache
+    def true_score(values):
+        settings = space.realise(dict(zip(space.start, values, strict=True)))
+        return settings and simulated_score(space, settings)
+
+    def score_of(point):
+        return true_score(tuple(point.values()))
+
+    def climbed():
+        climb = Climb(space.knobs, space.start, score_of)
+        while len(climb.scores) < BUDGET and (point := climb.next()):
+            climb.tell(point, score_of(point) * rng.gauss(1, 0.01))
+        return score_of(climb.best)
+
+    knobs = space.knobs
+    drawn = [score_of({**space.start, **{knob.name: rng.choice(knob.values) for knob in knobs}}) for _ in range(60)]
+    fitting = list(filter(None, drawn))  # as for the climb, what cannot fit costs no trial
+    by_chance = statistics.mean(max(rng.choices(fitting, k=BUDGET)) for _ in range(200))
+    found = statistics.mean(climbed() for _ in range(3))
+    print(f"{name}: the plan {score_of(space.start):.3f}, random {by_chance:.3f}, the climb {found:.3f}")
+    assert found > by_chance
+    assert found > 1.1 * score_of(space.start)
+
+
+def test_a_crash_is_a_point_and_dear_loads_come_later():
+    knobs = [Knob("loading", ("mapped", "read"), 0.1), Knob("size", (1, 2, 3, 4), 0.05, is_ordered=True)]
+    climb = Climb(
+        knobs,
+        {"loading": "mapped", "size": 1},
+        lambda point: tuple(point.values()),
+        lambda point: 9 if point["loading"] == "read" else 1,
+    )
+    tried = []
+    while point := climb.next():
+        tried.append(tuple(point.values()))
+        climb.tell(point, 0 if point["size"] == 4 else point["size"])
+    assert tried == [("mapped", 1), ("mapped", 2), ("mapped", 3), ("mapped", 4), ("read", 3)]
+    assert climb.best == {"loading": "mapped", "size": 3}
+
+
+def test_changes_carry_a_whole_plan_and_nothing_else_that_a_node_slips_in(new_help):
+    space = space_of("two 3090s", new_help)
+    tuned = space.realise({**space.start, "op offload": False, "cards": (1, 0)})
+    changes = changes_between(space.settings, tuned)
+    assert with_changes(space.settings, changes) == tuned
+    assert tuned.context_per_request(None) == 32768
+    slipped = changes | {"extra": ["--no-op-offload", "--tools", "all"], "env": {"LD_PRELOAD": "x"}, "temperature": 2}
+    assert with_changes(space.settings, slipped) == tuned
+
+
+@pytest.mark.parametrize("test", [noise.paired, noise.apart])
+def test_chance_is_seldom_taken_for_a_change_and_a_fifth_is_seen(test):
+    rng = random.Random(1)
+
+    def share_real(factor):
+        runs = ([[level * rng.gauss(1, 0.05) for _ in range(4)] for level in (1, factor)] for _ in range(400))
+        return statistics.mean(change.is_real and change.gain > 0 for change in (test(*each) for each in runs))
+
+    assert share_real(1) < 0.07
+    assert share_real(1.2) > 0.9
+    assert not test([1], [9]).is_real

@@ -1,0 +1,122 @@
+"""What a benchmark or a tuning does to the node's servers, and what the panel makes of its result."""
+
+import json
+
+import pytest
+from django.utils import timezone
+
+from controlpanel.errors import Refused
+from controlpanel.gateway import demand
+from controlpanel.gateway.directory import Directory
+from controlpanel.gateway.errors import ApiError
+from controlpanel.protocol import BenchResult, Candidate, Goal, Measurement, Reading, RunReport, Trial, TuneResult
+from controlpanel.tuning import starting
+from controlpanel.tuning.models import Study
+from servers.models import Node, Profile, Run
+from servers.sync import facts, orders
+from tests.support import rows, shapes
+from tests.support.panel import text_of
+
+
+@pytest.fixture
+def running(profile):
+    profile.revision.quant.learn_header(shapes.header("tiny-dense"))
+    profile.start(None)
+    orders.release_waiting()
+    Run.objects.update(state="running")
+    return Profile.objects.get()
+
+
+def tune(profile):
+    return starting.tune(profile, None, goal=Goal.CHAT, minutes=1, context=None, may_quantise_cache=False)
+
+
+def report(run, state, result=None):
+    facts.store(run.node_id, RunReport(id=run.pk, state=state, result=result))
+    orders.release_waiting()
+
+
+def ordered():
+    return {order.id for each in orders.by_node().values() for order in each if order.spec}
+
+
+@pytest.mark.parametrize("ending", ["succeeded", "failed", "stopped", "lost"])
+def test_the_server_stops_first_and_comes_back_as_it_was_however_a_tuning_ends(running, ending):
+    old = running.run
+    running.change(by=None, settings=running.revision.settings.changed(temperature=1))
+    job = tune(running)
+    again = Run.objects.servers().wanted().get()
+    assert (job.pk in ordered(), again.revision.number) == (False, 1)
+    report(old, "stopped")
+    assert ordered() == {job.pk}
+    assert Directory.load().servers == {}
+    with pytest.raises(ApiError, match="until “Tune tiny” has ended"):
+        demand.summon([running.pk], [], timezone.now())
+    with pytest.raises(Refused, match="would disturb"):
+        tune(running)
+    report(job, ending, TuneResult())
+    assert ordered() == {again.pk}
+
+
+def test_a_winner_is_only_offered_and_keeps_an_edit_made_since(running, client_of):
+    job, build = tune(running), running.revision.build_id
+    candidates = [
+        Candidate(label="As it is", build=build),
+        Candidate(label="<b>", build=build, changes=json.dumps({"threads": 3})),
+    ]
+    trials = [
+        Trial(candidate=number, seconds=1, score=speed, generation_tps=speed) for number, speed in enumerate([2, 12.9])
+    ]
+    report(job, "running", TuneResult(candidates=candidates, trials=[*trials, Trial(candidate=99, seconds=2)]))
+    client = client_of("operator")
+    page = client.get(f"/benchmarks/{job.pk}/").text
+    assert ("&lt;b&gt;" in page, "Save as a new revision" in page) == (True, False)
+    report(job, "succeeded", TuneResult(candidates=candidates, trials=trials, winner=1, verdict="Faster."))
+    assert "12.9 tok/s from 2" in text_of(client.get(f"/benchmarks/{job.pk}/"))
+    assert Profile.objects.get().revision.number == 1
+    running.change(by=None, settings=running.revision.settings.changed(temperature=1))
+    client.post(f"/benchmarks/{job.pk}/take/")
+    taken = Profile.objects.get().revision
+    assert (taken.number, taken.settings.threads, taken.settings.temperature) == (3, 3, 1)
+
+
+def measured(speeds, perplexity=10):
+    reading = Reading(
+        prompt_tokens=512,
+        generated_tokens=128,
+        prompt_tps=[100, 101, 99, 100],
+        generation_tps=speeds,
+        total_tps=speeds,
+        watts=[400],
+    )
+    return Measurement(readings=[reading], perplexity=perplexity, context_per_request=4096, peak_watts=450)
+
+
+@pytest.mark.parametrize(("after", "is_flagged"), [([16, 17, 16, 15], True), ([18, 23, 17, 21], False)])
+def test_only_a_loss_beyond_the_noise_is_a_regression(running, client_of, after, is_flagged):
+    job = starting.benchmark(running, None, against=rows.build(running.node))
+    report(job, "succeeded", BenchResult(measurements=[measured([20, 21, 20, 19]), measured(after)]))
+    assert ("The newer build is slower" in client_of("viewer").get(f"/benchmarks/{job.pk}/").text) == is_flagged
+
+
+def test_results_are_compared_and_exported_and_outlast_their_profile(running, client_of, api_of):
+    Node.objects.update(hourly_price=3.6)
+    for perplexity in (10, 40):
+        job = starting.benchmark(Profile.objects.get(), None)
+        report(job, "succeeded", BenchResult(measurements=[measured([20, 20, 20], perplexity)]))
+        running.change(by=None, settings=running.revision.settings.changed(rope_base=1e6))
+    Run.objects.update(state="stopped")
+    running.remove(None)
+    Study.objects.update(build_title="=cmd|<x>")
+    (found,) = api_of("viewer").get(f"/runs/{job.pk}/measurements").json()
+    assert (found["is_ruined"], found["readings"][0]["joules_per_token"], found["readings"][0]["cost_per_million"]) == (
+        True,
+        20,
+        50,
+    )
+    client, ids = client_of("viewer"), {"id": list(Study.objects.values_list("pk", flat=True))}
+    page = text_of(client.get("/benchmarks/compare/", ids))
+    assert ("1000000" in page, "These settings harm its answers" in page) == (True, True)
+    assert ",'=cmd|<x>," in client.get("/benchmarks/export.csv", ids).text
+    assert r"=cmd\|\<x\>" in client.get("/benchmarks/export.md", ids).text
+    assert "tiny, revision 2" in client.get("/benchmarks/").text
