@@ -90,7 +90,7 @@ class Study:
             self.rig.serving(Subject(title="", binary=self.binary, args=args)) as client,
         ):
             warm_up(client)
-            timing = client.complete(client.fresh(PROMPT), ANSWER)
+            timing = client.complete(PROMPT, ANSWER)
         return 60 / (500 / timing.prompt_tps + 500 / timing.generation_tps)
 
     def in_turns(self, entrants, rounds):

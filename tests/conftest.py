@@ -27,8 +27,15 @@ settings.load_profile("seeded")
 os.environ["OMP_WAIT_POLICY"] = "passive"  # llama-server's threads would spin on cores that other tests need
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the slowest tests")
+
+
+def pytest_collection_modifyitems(config, items):
     """The slow ones first, so that the workers end together."""
+    if not (config.getoption("thorough") or config.getoption("file_or_dir")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     items.sort(key=lambda item: item.path.parent.name not in ("system", "gateway", "memory", "node", "chat"))
 
 

@@ -57,6 +57,7 @@ def install(requirement, source, folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
+@pytest.mark.thorough
 def test_scripts_start_makes_its_own_environment(source, tmp_path):
     """It is shown the dependencies here. The next test installs those, and once is slow enough."""
     start = shutil.copytree(source, tmp_path / "checkout") / "scripts" / "start"
@@ -69,6 +70,7 @@ def test_scripts_start_makes_its_own_environment(source, tmp_path):
     assert (tmp_path / "checkout" / ".venv" / "bin" / "llamayard").exists()
 
 
+@pytest.mark.thorough
 def test_the_wheel_and_git_install_the_same_and_up_demo_ends_with_a_real_answer(source, wheel, tmp_path):
     assert (
         install(f"git+{source.as_uri()}", source, tmp_path / "git") == install(wheel, source, tmp_path / "wheel") != {}

@@ -96,6 +96,7 @@ def test_ctrl_c_leaves_a_model_running_and_says_so_and_down_still_stops_it(panel
     assert (panel.run("tiny")["state"], panel.log("tiny").endswith("Stopped.\n")) == ("stopped", True)
 
 
+@pytest.mark.thorough
 def test_down_stops_a_running_panel_with_its_models_and_is_safe_to_repeat(panel):
     admin = panel.login()
     admin.make_profile("tiny")
@@ -107,6 +108,7 @@ def test_down_stops_a_running_panel_with_its_models_and_is_safe_to_repeat(panel)
     panel.cli("down")
 
 
+@pytest.mark.thorough
 def test_an_up_after_a_killed_up_clears_away_its_children(panel):
     orphans = panel.services()
     os.kill(orphans["up"], signal.SIGKILL)

@@ -85,7 +85,7 @@ class _Bench:
             self._advance(index, what, number / len(planned))
             if shape.depth:
                 prefix, began = prefix + client.fresh(shape.depth - len(prefix)), time.monotonic()
-                client.complete(prefix, 1, in_slot=0)
+                client.read(prefix)
                 filled_in += time.monotonic() - began
             for _ in range(self.spec.repeats):
                 done = self.measurements[index].readings

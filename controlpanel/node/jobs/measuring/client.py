@@ -1,10 +1,12 @@
 """Asks a llama-server for exactly so many tokens, after exactly so many."""
 
+import contextlib
 import functools
 import json
 import math
 import random
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -16,11 +18,16 @@ from controlpanel.node.jobs.measuring.text import TEXT
 from controlpanel.protocol import Serving
 
 SCORED, LONGEST_TEXT = 64, 400  # tokens
+GARBLED_TRIES = 8
 EXACTLY = {"ignore_eos": True, "temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "stop": []}
 
 
 class Broken(Refused):
     """This server cannot be measured. To a tuning that is a result like any other."""
+
+
+class Garbled(Broken):
+    """llama-server fails an answer that ends in the middle of a character, as a fixed count can make it."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +63,15 @@ class Client:
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         try:
-            return _http().send(self._request(path, body)).raise_for_status().json()
+            return _http().send(self._request(path, body)).json()
         except (httpx.HTTPError, ValueError) as error:
             raise Broken(f"It did not answer {path} ({type(error).__name__}).") from error
 
     @functools.cached_property
     def tokens(self) -> list[int]:
-        found: list[int] = self._post("/tokenize", {"content": TEXT, "add_special": True})["tokens"]
+        found: list[int] = self._post("/tokenize", {"content": TEXT, "add_special": True}).get("tokens", [])
+        if len(found) <= SCORED:
+            raise Broken("It does not turn text into tokens.")
         return found
 
     def fresh(self, count: int) -> list[int]:
@@ -73,10 +82,21 @@ class Client:
             made += self.tokens[start : start + random.randint(4, 16)]
         return made[:count]
 
-    def complete(self, prompt: list[int], count: int, *, in_slot: int | None = None) -> Timing:
-        """Only in a named slot may it use the cache, which is how a depth is read once for all repeats."""
-        place = {"cache_prompt": False} if in_slot is None else {"cache_prompt": True, "id_slot": in_slot}
-        body = EXACTLY | place | {"prompt": prompt, "n_predict": count, "stream": True}
+    def read(self, prefix: list[int]) -> None:
+        """Into slot 0, so that a depth is read once for all its repeats."""
+        with contextlib.suppress(Garbled):
+            self._complete(prefix, 1, {"cache_prompt": True, "id_slot": 0})
+
+    def complete(self, new_tokens: int, count: int, prefix: Sequence[int] = ()) -> Timing:
+        """The cache may hold the prefix, and nothing after it."""
+        place = {"cache_prompt": True, "id_slot": 0} if prefix else {"cache_prompt": False}
+        for _ in range(GARBLED_TRIES):
+            with contextlib.suppress(Garbled):
+                return self._complete([*prefix, *self.fresh(new_tokens)], count, place)
+        raise Broken("What it generates is not text.")
+
+    def _complete(self, prompt: list[int], count: int, place: Mapping[str, object]) -> Timing:
+        body = EXACTLY | dict(place) | {"prompt": prompt, "n_predict": count, "stream": True}
         asked_at, first_at, last = time.monotonic(), None, {}
         self.requests.append(None)
         try:
@@ -94,6 +114,8 @@ class Client:
         except (httpx.HTTPError, ValueError) as error:
             raise Broken("It broke off in the middle of a request.") from error
         times = last.get("timings")
+        if "Failed to parse" in str(last.get("error")):
+            raise Garbled
         if not (times and first_at):
             raise Broken(f"It refused the request: {str(last.get('error', last))[:300]}")
         if times["predicted_n"] != count:
@@ -107,7 +129,7 @@ class Client:
     def perplexity(self) -> float | None:
         """Of the text's end, given all before it. Each token is forced in turn, and its own probability read.
 
-        None from a build that does not tell it.
+        None from a build that does not tell it. A token that is half a character gets an error, and is left out.
         """
         tokens, surprises = self.tokens[-min(LONGEST_TEXT, self.context - 8) :], []
         for at in range(len(tokens) - SCORED, len(tokens)):

@@ -1,6 +1,7 @@
 """One figure of a benchmark, from the requests up."""
 
 import statistics
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from controlpanel.node.jobs.measuring.client import Client
@@ -8,15 +9,15 @@ from controlpanel.node.jobs.measuring.gauge import Gauge
 from controlpanel.protocol import Reading
 
 
-def sample(client: Client, gauge: Gauge, shape: Reading, prefix: list[int] | None = None) -> Reading:
+def sample(client: Client, gauge: Gauge, shape: Reading, prefix: Sequence[int] = ()) -> Reading:
     """`shape` with one more repeat. `prefix` is what slot 0 has read already."""
     with gauge.listening():
-        if prefix:
-            timings = [client.complete(prefix + client.fresh(shape.prompt_tokens), shape.generated_tokens, in_slot=0)]
-        else:
-            prompts = [client.fresh(shape.prompt_tokens) for _ in range(shape.concurrency)]
-            with ThreadPoolExecutor(shape.concurrency) as pool:
-                timings = list(pool.map(lambda prompt: client.complete(prompt, shape.generated_tokens), prompts))
+        with ThreadPoolExecutor(shape.concurrency) as pool:
+            asked = [
+                pool.submit(client.complete, shape.prompt_tokens, shape.generated_tokens, prefix)
+                for _ in range(shape.concurrency)
+            ]
+        timings = [each.result() for each in asked]
     first, last = min(each.first_at for each in timings), max(each.ended_at for each in timings)
     generation, is_alone = statistics.median(each.generation_tps for each in timings), len(timings) == 1
     reading = max(each.first_at for each in timings) - min(each.asked_at for each in timings)
@@ -33,4 +34,4 @@ def sample(client: Client, gauge: Gauge, shape: Reading, prefix: list[int] | Non
 
 def warm_up(client: Client) -> None:
     """The first requests compile kernels, and bring mapped weights into RAM."""
-    client.complete(client.fresh(min(64, client.context // 4)), 8)
+    client.complete(min(64, client.context // 4), 8)

@@ -134,7 +134,7 @@ class Trials:
         return trial
 
     def _prove(self, client: Client) -> dict[str, object]:
-        timing = client.complete(client.fresh(client.context - max(64, client.context // 50)), 16)
+        timing = client.complete(client.context - max(64, client.context // 50), 16)
         return {"score": client.context, "prompt_tps": timing.prompt_tps, "generation_tps": timing.generation_tps}
 
     def _measure(self, client: Client, gauge: Gauge, to_beat: float) -> dict[str, object]:
@@ -145,7 +145,7 @@ class Trials:
             raise Broken(f"Its context of {client.context:,} tokens is too small for the trial.")
         client.patience, prefix = None, client.fresh(reading.depth)
         if prefix:
-            client.complete(prefix, 1, in_slot=0)
+            client.read(prefix)
         client.patience = self.quickest and 30 + 20 * self.quickest
         for _ in range(REPEATS):
             began = time.monotonic()
@@ -166,7 +166,7 @@ class Trials:
     def _calibrate(self, client: Client) -> Reading:
         """A trial may take a fortieth of the time, or as long as its load if that is longer."""
         goal, room = self.spec.goal, min(self.spec.context, client.context)
-        speed = client.complete(client.fresh(min(128, room // 2)), 8)
+        speed = client.complete(min(128, room // 2), 8)
         seconds = max(self.spec.seconds / 40, client.load_seconds or 0) / REPEATS / 2
         users = USERS if goal is Goal.MANY else 1
         prompt = min(
