@@ -136,7 +136,7 @@ class Study:
         for label, own, other in zip(
             ("prompt", "generation"), zip(*ours, strict=True), zip(*theirs, strict=True), strict=True
         ):
-            change = noise.paired(other, own)
+            change = noise.apart(other, own)
             figure = f"{statistics.median(own):.1f} and {statistics.median(other):.1f} tok/s: {change}"
             show(label, figure, "within the noise", not change.is_real)
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 from uuid import UUID
@@ -13,7 +13,7 @@ from yarl import URL
 
 from controlpanel.accounts.models import ApiKey, User, digest
 from controlpanel.gateway.errors import ApiError
-from controlpanel.protocol import State
+from controlpanel.protocol import Kind, State
 from servers.models import Link, Profile, Run
 
 MOST_NAMED = 50  # models, in an error
@@ -102,8 +102,9 @@ class Entry:
     idle_seconds: float = math.inf
 
     @classmethod
-    def of(cls, profile: Profile, server: Server | None) -> Self:
-        yields = profile.mode == Profile.Mode.ON_DEMAND
+    def of(cls, profile: Profile, server: Server | None, measured: Collection[str] = ()) -> Self:
+        """`measured` are the Runs that a benchmark is using."""
+        yields = profile.mode == Profile.Mode.ON_DEMAND and not (server and str(server.run) in measured)
         idle = profile.idle_minutes * 60 if yields and profile.idle_minutes else math.inf
         return cls(profile.pk, profile.name, server, tuple(profile.aliases), profile.is_default, yields, idle)
 
@@ -146,8 +147,12 @@ class Directory:
             for run in runs
             if run.is_wanted and (run.state == State.RUNNING or not (run.node.is_long_silent or run.node_id in held))
         }
+        measured = set(Run.objects.live().filter(kind=Kind.BENCH).values_list(KT("spec__subjects__0__live"), flat=True))
         return cls(
-            [Entry.of(profile, servers.get(profile.pk)) for profile in Profile.objects.defer("system_prompt")],
+            [
+                Entry.of(profile, servers.get(profile.pk), measured)
+                for profile in Profile.objects.defer("system_prompt")
+            ],
             {key.digest: Caller.of(key) for key in ApiKey.objects.unrevoked().select_related("user")},
             [run.pk for run in runs if run.is_draining],
             {

@@ -1,6 +1,6 @@
 """A Run that does one job and ends.
 
-It is tried again only after the machine went down, or if it is a download that was killed.
+It is tried again if it is a download that was killed, or if the machine went down and it ran no servers of its own.
 """
 
 import contextlib
@@ -14,9 +14,11 @@ from controlpanel.node.attempt import Attempt, Exit
 from controlpanel.node.jobs.job import DISK_FULL, PARTIAL, Job
 from controlpanel.node.record import Record
 from controlpanel.node.run import Machine, Run
-from controlpanel.protocol import DownloadSpec, Result, State
+from controlpanel.protocol import BenchSpec, DownloadSpec, Result, State, TuneSpec
+from controlpanel.units import MIB
 
 MOST_ATTEMPTS = 50
+TRIFLE = 256 * MIB
 
 
 class JobRun(Run):
@@ -25,11 +27,24 @@ class JobRun(Run):
         self.job = Job(folder, machine.home)
         self.progress = self.job.read_progress()
         self.partial: tuple[int, Result | None] = (0, None)  # with the time of its file
+        self.gpu_used: dict[str, int] = {}  # before it began
 
     def begin(self) -> None:
         argv = [sys.executable, "-P", "-u", "-m", "controlpanel.node.jobs", str(self.folder), str(self.machine.home)]
         self.job.clear()
+        self.gpu_used = self.machine.nvml.memory_used() if self._is_measuring else {}
         self.launch(argv, launching.job_environment())
+
+    def after_attempt(self, ending: Exit) -> None:
+        if self.gpu_used:  # one that is cancelled ends in the middle of a trial
+            used = self.machine.nvml.memory_used()
+            held = {gpu: used[gpu] - was for gpu, was in self.gpu_used.items() if used.get(gpu, 0) - was > TRIFLE}
+            self.machine.releases.expect("a trial", held, used)
+        if self._is_measuring and ending.interrupted and not self.record.stop:  # a trial may be what brought it down
+            self.attempt = None
+            self.fail("The machine went down. What had been measured by then is kept.")
+        else:
+            super().after_attempt(ending)
 
     def observe(self, attempt: Attempt) -> None:
         self.progress = self.job.read_progress()
@@ -50,6 +65,10 @@ class JobRun(Run):
             self.enter(State.QUEUED)
         else:
             self.fail(f"It {describe_exit(ending.code)}. Its log may say why.")
+
+    @property
+    def _is_measuring(self) -> bool:
+        return isinstance(self.record.order.spec, BenchSpec | TuneSpec)
 
     @property
     def _is_download(self) -> bool:

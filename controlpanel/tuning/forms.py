@@ -80,7 +80,7 @@ class TuneForm(forms.Form):
         max_value=24 * 60,
         required=False,
         initial=USUAL_MINUTES,
-        help_text="Confirming takes six loads at least, and runs over if they need longer.",
+        help_text="Allow twenty times as long as one load takes. Confirming takes six loads, even if that runs over.",
     )
     may_quantise_cache = forms.BooleanField(label="It may quantise the KV cache to q8_0", required=False)
 

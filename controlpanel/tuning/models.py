@@ -168,6 +168,9 @@ class Study(models.Model):
         profile, was = self.revision.profile, self.revision
         if (profile.revision.quant_id, profile.revision.node_id) != (was.quant_id, was.node_id):
             raise Refused(f"{profile} has another model or node by now. Tune it again.")
+        tuned_now, tuned_then = (each.settings.model_dump(include=set(TUNED)) for each in (profile.revision, was))
+        if (profile.revision.build_id, tuned_now) != (was.build_id, tuned_then):
+            raise Refused(f"The build or tuned settings of {profile} have changed since {was}. Tune it again.")
         tuned = {name: getattr(self.offer.settings, name) for name in TUNED}
         settings = with_changes(profile.revision.settings, tuned | {"extra": self.offer.settings.extra})
         profile.change(by=by, build=self.offer.build, settings=settings)

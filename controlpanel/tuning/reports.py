@@ -89,7 +89,7 @@ class Step:
 
     @property
     def verdict(self) -> str:
-        return "same" if not self.change.is_real else "faster" if self.change.gain > 0 else "slower"
+        return "within the noise" if not self.change.is_real else "faster" if self.change.gain > 0 else "slower"
 
 
 def steps(first: Study, other: Study) -> Iterator[Step]:

@@ -24,9 +24,9 @@ HARMFUL = (*ROPE, "cache_type_k", "cache_type_v")  # to quality
 
 
 def live_server(profile: Profile) -> Run | None:
-    """Its server, if that is ready and is what the profile now says."""
-    run = profile.run
-    return run if run and run.shown_state == State.RUNNING and not profile.differs_from_run else None
+    """Its server, if that is ready and is what the profile now says. RoPE overrides need a second load to judge."""
+    run, will_do = profile.run, not (profile.differs_from_run or profile.revision.settings.given(*ROPE))
+    return run if run and run.shown_state == State.RUNNING and will_do else None
 
 
 def interrupted(profile: Profile) -> list[Run]:
@@ -68,6 +68,8 @@ def _hold_node(profile: Profile, spec: BenchSpec | TuneSpec, title: str, by: Use
     )
     job.holds_node = True
     job.save(update_fields=["holds_node"])
+    for waiting in node.runs.servers().wanted().filter(spec__isnull=True):
+        waiting.waits_for.add(job)
     for run in stopped:
         if run.profile:
             again = run.profile.start(by, force=True, revision=run.revision, on_demand=run.is_on_demand)
@@ -97,7 +99,8 @@ def benchmark(profile: Profile, by: User | None, *, against: Build | None = None
         builds, spec = [revision.build], BenchSpec(subjects=[_subject(revision, name, name, live)], **sizes)
         job = Run.objects.start_job(revision.node, spec, f"Benchmark {name}", by)
     else:
-        plain = Revision.trial(revision.build, revision.quant, revision.settings.changed(**Settings.defaults(*HARMFUL)))
+        small = Settings.defaults(*HARMFUL) | {"context": 512, "slots": 1}  # or an f16 cache might not fit
+        plain = Revision.trial(revision.build, revision.quant, revision.settings.changed(**small))
         reference = _subject(plain, name, "The reference") if revision.settings.given(*HARMFUL) else None
         spec = BenchSpec(subjects=[_subject(revision, name, name)], reference=reference, stall_seconds=stall, **sizes)
         builds, job = [revision.build], _hold_node(profile, spec, f"Benchmark {name}", by)

@@ -60,7 +60,7 @@ def test_a_running_server_is_measured_as_it_is_and_other_traffic_is_marked(share
 
 
 def test_a_tuning_outlives_the_panel_and_its_winner_is_saved_by_a_click(visit, shared_panel, admin):
-    admin.make_profile("slow", context=1024, slots=1, threads=24, ubatch=16, flash_attention="false")
+    admin.make_profile("slow", context=1024, slots=1, threads=1, ubatch=1, flash_attention="false")
     admin.start("slow")
     page = visit(shared_panel.url, admin)
     page.goto("/servers/slow/")
@@ -79,7 +79,7 @@ def test_a_tuning_outlives_the_panel_and_its_winner_is_saved_by_a_click(visit, s
     look(page, "tuning")
     admin.wait_until("slow", "running")
     press(page, "Save as a new revision")
-    expect(page.locator("#differs")).to_contain_text("24")
+    expect(page.locator("#differs")).to_contain_text("Micro")
 
 
 @pytest.mark.thorough

@@ -119,6 +119,14 @@ def test_a_crash_is_a_point_and_dear_loads_come_later():
     assert climb.best == {"loading": "mapped", "size": 3}
 
 
+def test_a_plan_that_crashes_is_followed_by_one_with_more_room(new_help):
+    space = space_of("two 3090s", new_help)
+    climb = Climb(space.knobs, space.start, lambda point: tuple(point.values()))
+    climb.tell(climb.next(), 0)
+    assert space.label(second := climb.next()) == "The plan, with spare GiB 1"
+    assert space.realise(second) != space.realise(space.start)
+
+
 def test_changes_carry_a_whole_plan_and_nothing_else_that_a_node_slips_in(new_help):
     space = space_of("two 3090s", new_help)
     tuned = space.realise({**space.start, "op offload": False, "cards": (1, 0)})
@@ -129,14 +137,14 @@ def test_changes_carry_a_whole_plan_and_nothing_else_that_a_node_slips_in(new_he
     assert with_changes(space.settings, slipped) == tuned
 
 
-@pytest.mark.parametrize("test", [noise.paired, noise.apart])
-def test_chance_is_seldom_taken_for_a_change_and_a_fifth_is_seen(test):
+@pytest.mark.parametrize(("test", "spread", "by_chance"), [(noise.paired, 0.03, 0.02), (noise.apart, 0.05, 0.07)])
+def test_chance_is_seldom_taken_for_a_change_and_a_fifth_is_seen(test, spread, by_chance):
     rng = random.Random(1)
 
     def share_real(factor):
-        runs = ([[level * rng.gauss(1, 0.05) for _ in range(4)] for level in (1, factor)] for _ in range(400))
-        return statistics.mean(change.is_real and change.gain > 0 for change in (test(*each) for each in runs))
+        runs = ([[level * rng.gauss(1, spread) for _ in range(4)] for level in (1, factor)] for _ in range(400))
+        return statistics.mean(test(*each).is_gain for each in runs)
 
-    assert share_real(1) < 0.07
+    assert share_real(1) < by_chance
     assert share_real(1.2) > 0.9
     assert not test([1], [9]).is_real

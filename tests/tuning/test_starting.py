@@ -78,6 +78,16 @@ def test_a_winner_is_only_offered_and_keeps_an_edit_made_since(running, client_o
     client.post(f"/benchmarks/{job.pk}/take/")
     taken = Profile.objects.get().revision
     assert (taken.number, taken.settings.threads, taken.settings.temperature) == (3, 3, 1)
+    running.change(by=None, settings=taken.settings.changed(context=512))
+    assert "have changed since revision 1" in client.post(f"/benchmarks/{job.pk}/take/", follow=True).text
+
+
+def test_a_server_does_not_yield_while_it_is_measured(running):
+    Profile.objects.update(mode="on-demand", idle_minutes=1)
+    assert Directory.load().servers[running.run.pk].yields
+    starting.benchmark(running, None)
+    entry = Directory.load().servers[running.run.pk]
+    assert (entry.yields, entry.idle_seconds) == (False, float("inf"))
 
 
 def measured(speeds, perplexity=10):
@@ -92,7 +102,7 @@ def measured(speeds, perplexity=10):
     return Measurement(readings=[reading], perplexity=perplexity, context_per_request=4096, peak_watts=450)
 
 
-@pytest.mark.parametrize(("after", "is_flagged"), [([16, 17, 16, 15], True), ([18, 23, 17, 21], False)])
+@pytest.mark.parametrize(("after", "is_flagged"), [([16, 17, 16, 15.2], True), ([18, 23, 17, 21], False)])
 def test_only_a_loss_beyond_the_noise_is_a_regression(running, client_of, after, is_flagged):
     job = starting.benchmark(running, None, against=rows.build(running.node))
     report(job, "succeeded", BenchResult(measurements=[measured([20, 21, 20, 19]), measured(after)]))

@@ -17,6 +17,7 @@ class Knob:
     values: Sequence[Any]
     promise: float  # a guess at what turning it can gain
     is_ordered: bool = False  # then it moves by one step
+    rescues: bool = False  # it goes first while nothing has run
 
     def moves(self, value: Any) -> Sequence[Any]:
         at = self.values.index(value)
@@ -67,7 +68,7 @@ class Climb:
     def _options(self) -> Iterator[tuple[float, Point]]:
         for knob in self.knobs:
             for value in knob.moves(self.best[knob.name]):
-                promise = max(knob.promise, self._gained.get(knob.name, 0))
+                promise = max(knob.promise, self._gained.get(knob.name, 0), knob.rescues and not self.score)
                 if (lost := self._lost.get((knob.name, value))) and self.score:
                     promise *= _second_chance(*lost, self.score)
                 if promise >= LEAST_PROMISE:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 LEAST_THAT_MATTERS = 0.03
 WORSE_PERPLEXITY = 1.1  # a q8_0 cache costs about 1%, and a wrong RoPE several times the whole
-# Student's t for 95% on one side, by degrees of freedom.
-_T = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
+# Student's t on one side, by degrees of freedom.
+_T95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
+_T99 = (31.8, 6.96, 4.54, 3.75, 3.36, 3.14, 3.00, 2.90, 2.82, 2.76)
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,17 @@ class Change:
     def is_real(self) -> bool:
         return abs(math.log1p(self.gain)) > math.log1p(max(self.noise, LEAST_THAT_MATTERS))
 
+    @property
+    def is_gain(self) -> bool:
+        return self.is_real and self.gain > 0
+
     def __str__(self) -> str:
         noise = f"noise ±{self.noise:.0%}" if math.isfinite(self.noise) else "too few runs to tell the noise"
         return f"{self.gain:+.0%} ({noise})"
 
 
-def _change(mean: float, error: float, freedom: int) -> Change:
-    return Change(math.expm1(mean), math.expm1(_T[min(freedom, len(_T)) - 1] * error) if freedom > 0 else math.inf)
+def _change(mean: float, error: float, freedom: int, t: Sequence[float]) -> Change:
+    return Change(math.expm1(mean), math.expm1(t[min(freedom, len(t)) - 1] * error) if freedom > 0 else math.inf)
 
 
 def _logs(speeds: Sequence[float]) -> list[float]:
@@ -34,17 +39,20 @@ def _logs(speeds: Sequence[float]) -> list[float]:
 
 
 def paired(before: Sequence[float], after: Sequence[float]) -> Change:
-    """For runs that took turns, so that a machine's drift cancels."""
+    """For runs that took turns, so that a machine's drift cancels.
+
+    It is strict because it is asked many times for one verdict: after each round, or of each figure.
+    """
     steps = [new - old for old, new in zip(_logs(before), _logs(after), strict=False)]
     error = statistics.stdev(steps) / len(steps) ** 0.5 if len(steps) > 1 else 0
-    return _change(statistics.mean(steps), error, len(steps) - 1)
+    return _change(statistics.mean(steps), error, len(steps) - 1, _T99)
 
 
 def apart(before: Sequence[float], after: Sequence[float]) -> Change:
     """Welch's test, with the cautious degrees of freedom."""
     old, new, freedom = _logs(before), _logs(after), min(len(before), len(after)) - 1
     error = sum(statistics.variance(each) / len(each) for each in (old, new)) ** 0.5 if freedom > 0 else 0
-    return _change(statistics.mean(new) - statistics.mean(old), error, freedom)
+    return _change(statistics.mean(new) - statistics.mean(old), error, freedom, _T95)
 
 
 def is_ruined(perplexity: float | None, reference: float | None) -> bool:

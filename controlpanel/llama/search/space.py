@@ -14,6 +14,7 @@ from controlpanel.llama.search.climb import Knob, Point
 from controlpanel.llama.settings import GpuShare, Settings
 from controlpanel.llama.spelling import LOADING
 from controlpanel.protocol import Goal
+from controlpanel.units import GIB
 
 _RESET = (*planner.PLACING, *LOADING, "threads", "threads_batch", "numa", "split_mode", "main_gpu", "batch", "ubatch")
 # All that a tuning may change. Of `extra` it changes one switch.
@@ -63,6 +64,7 @@ class Space:
         return {
             "build": 0,
             "cards": (),
+            "spare GiB": 0,
             "favoured card": None,
             "experts": "planned",
             "split mode": None,
@@ -92,6 +94,7 @@ class Space:
         reads = {Goal.AGENT: 2, Goal.LONG: 1.5}.get(self.goal, 0.5)  # how much the prompt weighs
         cores = start["batch threads"]
         yield Knob("build", range(len(self.grounds)), 0.3)
+        yield Knob("spare GiB", (0, 1, 3) if cards else (), 0, rescues=True)  # on each card, beyond a plan's own
         if self.goal is Goal.MANY:
             yield Knob("slots", sorted({1, 2, 4, USERS, start["slots"]}), 0.4, is_ordered=True)
         if uses_cpu:
@@ -142,6 +145,7 @@ class Space:
 
     def _planned(self, point: Point) -> Estimate:
         machine, was = self.grounds[point["build"]].machine, self.settings
+        machine = replace(machine, reserve=machine.reserve + point["spare GiB"] * GIB)
         extra = tuple(word for word in was.extra if word != planner.NO_OP_OFFLOAD) + (planner.NO_OP_OFFLOAD,) * (
             not point["op offload"]
         )

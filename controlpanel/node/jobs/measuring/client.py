@@ -19,6 +19,7 @@ from controlpanel.protocol import Serving
 
 SCORED, LONGEST_TEXT = 64, 400  # tokens
 GARBLED_TRIES = 8
+LARGEST_BATCH, SLOWEST_READING = 4096, 2  # tokens, and tokens a second
 EXACTLY = {"ignore_eos": True, "temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "stop": []}
 
 
@@ -50,6 +51,8 @@ class Client:
     load_seconds: float | None = None
     run: UUID | None = None  # if it is not the job's own
     patience: float | None = None  # seconds for a whole request
+    stall_seconds: float = 300
+    tells_progress: bool = False  # while it reads a prompt
     requests: list[None] = field(default_factory=list)  # one for each, from any thread
 
     @property
@@ -59,7 +62,9 @@ class Client:
     def _request(self, path: str, body: dict[str, Any]) -> httpx.Request:
         url = httpx.URL(scheme="http", host=self.host, port=self.port, path=path)
         headers = {"Authorization": f"Bearer {self.key}"}
-        return _http().build_request("POST", url, json=body, headers=headers, timeout=self.patience)
+        unheard = min(len(body.get("prompt", ())), LARGEST_BATCH if self.tells_progress else math.inf)
+        silence = self.patience or self.stall_seconds + unheard / SLOWEST_READING
+        return _http().build_request("POST", url, json=body, headers=headers, timeout=silence)
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         try:
@@ -96,21 +101,23 @@ class Client:
         raise Broken("What it generates is not text.")
 
     def _complete(self, prompt: list[int], count: int, place: Mapping[str, object]) -> Timing:
-        body = EXACTLY | dict(place) | {"prompt": prompt, "n_predict": count, "stream": True}
+        body = EXACTLY | dict(place) | {"prompt": prompt, "n_predict": count, "stream": True, "return_progress": True}
         asked_at, first_at, last = time.monotonic(), None, {}
         self.requests.append(None)
         try:
             response = _http().send(self._request("/completion", body), stream=True)
             try:
                 for line in response.iter_lines():
-                    if line.startswith(("data: {", "error: {", "{")):
+                    if '"prompt_progress"' in line:
+                        self.tells_progress = True
+                    elif line.startswith(("data: {", "error: {", "{")):
                         first_at, last = first_at or time.monotonic(), json.loads(line[line.index("{") :])
                     if self.patience and time.monotonic() - asked_at > self.patience:
                         raise httpx.ReadTimeout("")
             finally:
                 response.close()
         except httpx.TimeoutException as error:
-            raise Broken(f"It was given up as too slow, after {self.patience:.0f} s.") from error
+            raise Broken(f"It was given up as too slow, after {time.monotonic() - asked_at:.0f} s.") from error
         except (httpx.HTTPError, ValueError) as error:
             raise Broken("It broke off in the middle of a request.") from error
         times = last.get("timings")

@@ -13,12 +13,8 @@ GROWTH = 1.5
 def prove_largest(trials: Trials) -> tuple[int | None, str]:
     """Up by half each time, as far as the planner allows. After a failure it halves the gap."""
     space, machine = trials.space, trials.space.grounds[0].machine
-    wanted = (
-        space.settings.changed(**dict.fromkeys(("cache_type_k", "cache_type_v"), "q8_0"))
-        if space.may_quantise_cache
-        else space.settings
-    )
-    wanted = wanted.changed(flash_attention=True) if space.may_quantise_cache else wanted
+    quantised = {"cache_type_k": "q8_0", "cache_type_v": "q8_0", "flash_attention": True}
+    wanted = space.settings.changed(**quantised) if space.may_quantise_cache else space.settings
     verdicts = list(Verdict)
     worst = max(
         1,
@@ -38,32 +34,25 @@ def prove_largest(trials: Trials) -> tuple[int | None, str]:
     if most is None:
         raise Refused("Not even a context of 1,024 tokens fits.")
     ceiling, proven, winner = most.context_per_request, 0, None
-    reason = (
-        "all that the model was trained for"
-        if ceiling >= (space.load.model.trained_context or 0) - 1023
-        else "the most that fits"
-    )
+    is_all = ceiling >= (space.load.model.trained_context or 0) - 1023
+    reason = "That is all that the model was trained for." if is_all else "No more fits."
     context, failed_at = min(-(-space.context // 256) * 256, ceiling), None
     while context > proven:
         # Reading a prompt takes more than in proportion to its length.
         if winner is not None and trials.durations[winner] * (context / proven) ** 1.5 > trials.seconds_left:
-            reason = "the most that there was time to prove"
+            reason = "There was no time to prove more."
             break
         number = planned(context)
         if number is not None and (trial := trials.run(number)).score:
             proven, winner = context, number
         else:
-            failed_at, reason = (
-                context,
-                f"and {context:,} failed. {trial.problem if number is not None else ''}".rstrip(". "),
-            )
+            failed_at = context
+            reason = f"{context:,} do not fit." if number is None else f"{context:,} failed. {trial.problem}"
         if failed_at is None:
             context = min(-(-int(proven * GROWTH) // 256) * 256, ceiling)
         else:
             context = (proven + failed_at) // 512 * 256 if failed_at - proven > failed_at // 10 else 0
     if winner is None:
-        raise Refused(f"No context could be proven, {reason}.")
-    return (
-        winner or None,
-        f"{proven:,} tokens for each request are proven with a nearly full prompt: {reason}.".replace(": and", ", and"),
-    )
+        raise Refused(f"No context could be proven. {reason}")
+    verdict = f"{proven:,} tokens for each request are proven with a nearly full prompt. {reason}"
+    return winner or None, verdict + f" That is less than the {space.context:,} asked for." * (proven < space.context)

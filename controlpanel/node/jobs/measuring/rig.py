@@ -19,7 +19,7 @@ from controlpanel.node.jobs.job import Job
 from controlpanel.node.jobs.measuring.client import Broken, Client
 from controlpanel.node.measuring import family, memory_and_reads
 from controlpanel.node.store import record_of, whereabouts
-from controlpanel.protocol import Subject
+from controlpanel.protocol import Serving, Subject
 from controlpanel.units import MIB
 
 HOST = "127.0.0.1"
@@ -33,12 +33,12 @@ class Rig:
         self._settle()
 
     def _settle(self) -> None:
-        """The driver may still be freeing what the servers held that were stopped for this."""
+        """The driver may still be freeing what was stopped for this, and a server that stays may still be loading."""
         used = self.nvml.memory_used()
         while used:
             time.sleep(2)
             used, earlier = self.nvml.memory_used(), used
-            if sum(earlier.values()) - sum(used.values()) < FREED:
+            if abs(sum(earlier.values()) - sum(used.values())) < FREED:
                 return
 
     @contextlib.contextmanager
@@ -53,11 +53,10 @@ class Rig:
         except OSError as error:
             raise Broken(f"{subject.binary} cannot be run: {error.strerror}.") from error
         try:
-            self._await(process, port)
-            if (serving := probe.identify(HOST, port, key)) is None:
-                raise Broken("Its port answers, but not as this server would.")
+            serving = self._await(process, port, key)
             grown = {gpu for gpu, used in self.nvml.memory_used().items() if used - before.get(gpu, used) > 64 * MIB}
-            yield Client(HOST, port, key, serving, process.pid, grown, load_seconds=time.monotonic() - began)
+            seconds = time.monotonic() - began
+            yield Client(HOST, port, key, serving, process.pid, grown, seconds, stall_seconds=self.stall_seconds)
         except Broken as trouble:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 raise Broken(self._cause(process.wait(1))) from trouble
@@ -83,16 +82,15 @@ class Rig:
         with self.log.path.open("wb") as log:
             env = launching.llama_environment(self.job.folder / "config") | given | {"LLAMA_API_KEY": key}
             process = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        with contextlib.suppress(
-            OSError
-        ):  # if RAM runs out, the kernel is to kill this, and not a server that is in use
+        # If RAM runs out, the kernel is to kill this, and not a server that is in use.
+        with contextlib.suppress(OSError):
             Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
         return process
 
-    def _await(self, process: subprocess.Popen[bytes], port: int) -> None:
+    def _await(self, process: subprocess.Popen[bytes], port: int, key: str) -> Serving:
         began = moved_at = time.monotonic()
         footprint: list[int] = []
-        while not probe.has_loaded(HOST, port):
+        while not (serving := probe.has_loaded(HOST, port) and probe.identify(HOST, port, key)):
             if process.poll() is not None:
                 raise Broken("It ended while loading.")
             if footprint != (footprint := [self.log.size, *memory_and_reads(process.pid)]):
@@ -100,6 +98,7 @@ class Rig:
             elif time.monotonic() - moved_at > self.stall_seconds:
                 raise Broken(f"Its load stood still for {self.stall_seconds} s.")
             time.sleep(min(0.5, 0.03 + (time.monotonic() - began) / 20))
+        return serving
 
     def _cause(self, code: int) -> str:
         found = diagnosis.diagnose(log := self.log.before(self.log.size, 4 * MIB).text)

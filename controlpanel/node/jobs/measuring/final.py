@@ -1,0 +1,62 @@
+"""A tuning's finalists take turns with the profile as it is, in new runs: those that picked them flatter them."""
+
+import statistics
+
+from controlpanel.errors import Refused
+from controlpanel.llama.search import noise
+from controlpanel.node.jobs.measuring.trials import Trials
+from controlpanel.protocol import Candidate
+
+BASELINE = 0
+LEAST_ROUNDS, MOST_ROUNDS = 3, 6
+
+
+def confirm(trials: Trials, finalists: list[int]) -> tuple[int | None, str]:
+    """The winner, if there is one, and the verdict."""
+    scores: dict[int, list[float]] = {number: [] for number in (BASELINE, *finalists)}
+    failed: dict[int, str] = {}
+    for lap in range(MOST_ROUNDS):
+        running = [number for number in scores if number not in failed]
+        if lap >= LEAST_ROUNDS:
+            is_late = trials.seconds_left < sum(trials.durations.get(number, 0) for number in running)
+            if is_late or BASELINE in failed or len(running) < 2:
+                break
+            if any(noise.paired(scores[BASELINE], scores[each]).is_gain for each in running[1:]):
+                break
+        for number in running[:: (-1) ** lap]:
+            trial = trials.run(number, is_confirmation=True)
+            if trial.problem and number == BASELINE:  # one mishap must not hand over the win
+                trial = trials.run(number, is_confirmation=True)
+            if trial.problem:
+                failed[number] = trial.problem
+            else:
+                scores[number].append(trial.score)
+    return _judge(trials, scores, failed)
+
+
+def _is_sound(candidate: Candidate, baseline: Candidate) -> bool:
+    """A build that gave the baseline's perplexity gives none only for answers that make no sense."""
+    if candidate.perplexity is None:
+        return baseline.perplexity is None or candidate.build != baseline.build
+    return not noise.is_ruined(candidate.perplexity, baseline.perplexity)
+
+
+def _judge(trials: Trials, scores: dict[int, list[float]], failed: dict[int, str]) -> tuple[int | None, str]:
+    candidates, baseline = trials.result.candidates, trials.result.candidates[BASELINE]
+    finalists = sorted(scores.keys() - {BASELINE, *failed}, key=lambda number: -statistics.median(scores[number]))
+    best = next((each for each in finalists if _is_sound(candidates[each], baseline)), None)
+    if not scores[BASELINE]:
+        if best is None:
+            raise Refused(f"Nothing that was tried runs. As it is: {failed[BASELINE]}")
+        return best, f"These settings run, and the profile as it is does not. {failed[BASELINE]}"
+    if best is None:
+        return None, "What was found fails the quality check." if finalists else "Nothing better was found."
+    change = noise.paired(scores[BASELINE], scores[best])
+    figures = f"{change}, in {len(scores[BASELINE])} interleaved runs"
+    is_checked = candidates[best].perplexity and baseline.perplexity
+    quality = "It passes the quality check." if is_checked else "Its quality could not be compared."
+    if change.is_gain:
+        return best, f"Faster: {figures}. {quality}"
+    if baseline.context < trials.spec.context:
+        return best, f"The profile lacks the context that you asked for. The fastest with it: {figures}. {quality}"
+    return None, f"Nothing beats the noise. The best came to {figures}."
