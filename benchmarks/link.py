@@ -11,7 +11,7 @@ from tests.support import ggufs
 from tests.support.api import question
 from tests.support.remote import Remote
 
-TOKENS, STREAMS, REQUESTS = 200, 15, 500
+TOKENS, STREAMS, REQUESTS = 200, 30, 500
 
 
 def main():
@@ -24,7 +24,8 @@ def main():
         ways = Way(run["port"], run["key"], "steady"), Way(panel.port, admin.new_key(), "steady")
 
         body = question(max_tokens=TOKENS, stream=True, temperature=0, ignore_eos=True)
-        rounds = [[TOKENS / way.times(CHAT, body, 1)[0] for way in ways] for _ in range(STREAMS)]
+        turns = (slice(None, None, (-1) ** lap) for lap in range(STREAMS))  # each goes first as often as the other
+        rounds = [[TOKENS / way.times(CHAT, body, 1)[0] for way in ways[turn]][turn] for turn in turns]
         share = statistics.median(linked / direct for direct, linked in rounds)
         direct, linked = map(statistics.median, zip(*rounds, strict=True))
         figure = f"{linked:.1f} tok/s, and {direct:.1f} directly: {share:.1%}"

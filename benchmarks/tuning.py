@@ -53,16 +53,13 @@ STARTS = {
 class Study:
     def __init__(self, panel, admin, folder):
         self.panel, self.admin = panel, admin
+        forget = "from servers.models import Build; Build.objects.filter(name='stand-in').delete()"
+        panel.cli("shell", "--command", forget)
         panel.cli("demo")
         args = json.loads(panel.run("demo")["spec"])["args"]
         panel.cli("stop", "demo")
         self.model, self.binary = args[args.index("--model") + 1], str(tools.need("llama"))
         self.flags = parse_help(subprocess.run([self.binary, "--help"], capture_output=True, text=True).stdout)
-        panel.cli(
-            "shell",
-            "--command",
-            "from servers.models import Build; Build.objects.filter(name='stand-in').update(binary='')",
-        )
         self.rig, self.names = Rig(Job(folder, folder), 300), (f"profile-{number}" for number in itertools.count())
 
     def profile(self, settings):
