@@ -32,6 +32,7 @@ INSTALLED_APPS = [
     "controlpanel.gateway",
     "controlpanel.watch",
     "controlpanel.tuning",
+    "controlpanel.recipes",
     "controlpanel.chat",
     "django.contrib.admin.apps.SimpleAdminConfig",  # urls.py finds the admin pages, so `sync` never loads them
     "django.contrib.auth",

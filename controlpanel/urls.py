@@ -12,6 +12,7 @@ urlpatterns = [
     path("", include("controlpanel.gateway.urls")),
     path("", include("controlpanel.watch.urls")),
     path("", include("controlpanel.tuning.urls")),
+    path("", include("controlpanel.recipes.urls")),
     path("models/", include("models_catalog.urls")),
     path("chat/", include("controlpanel.chat.urls")),
     path("connect/api/", views.api_docs, name="api_docs"),

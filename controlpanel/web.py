@@ -17,6 +17,8 @@ from controlpanel.asgi import application
 from controlpanel.chat.models import Message
 from controlpanel.gateway import switchboard
 from controlpanel.link import LARGEST_FRAME
+from controlpanel.recipes import driver
+from controlpanel.recipes.terminal import RECIPE_COMMANDS
 from controlpanel.tuning.terminal import MEASURING_COMMANDS
 from models_catalog import headers
 from servers.terminal import COMMANDS, perform
@@ -41,13 +43,15 @@ def serve(listener: socket.socket) -> None:
         timeout_graceful_shutdown=2,
     )
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has stopped, before we tidy up
-    with terminal.serving(settings.DATA.terminal_socket, partial(perform, COMMANDS | MEASURING_COMMANDS)):
+    with terminal.serving(
+        settings.DATA.terminal_socket, partial(perform, COMMANDS | MEASURING_COMMANDS | RECIPE_COMMANDS)
+    ):
         uvloop.run(_serve(uvicorn.Server(config), listener))
 
 
 async def _serve(server: uvicorn.Server, listener: socket.socket) -> None:
     try:
-        async with switchboard.running():
+        async with switchboard.running(), driver.running():
             await server.serve([listener])
     finally:
         headers.background.pool.shutdown(wait=False, cancel_futures=True)

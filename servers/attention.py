@@ -82,7 +82,7 @@ def _of_jobs() -> Iterator[Item]:
     later = Run.objects.filter(node=OuterRef("node"), kind=OuterRef("kind"), created_at__gt=OuterRef("created_at"))
     failed = Run.objects.jobs().filter(state=State.FAILED, ended_at__gt=timezone.now() - FAILURES_MATTER_FOR)
     downloads = failed.filter(kind=Kind.DOWNLOAD, pk__in=Copy.objects.values("run"))
-    others = failed.exclude(kind__in=[Kind.DOWNLOAD, Kind.CONFIRM]).filter(~Exists(later))
+    others = failed.exclude(kind__in=[Kind.DOWNLOAD, Kind.CONFIRM, Kind.TOOLS]).filter(~Exists(later))
     for run in (downloads | others).only("title", "detail")[:MOST_OF_A_KIND]:
         yield Item("failed", run, run.get_absolute_url(), run.detail)
 

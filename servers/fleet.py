@@ -6,26 +6,12 @@ from django.utils import timezone
 from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
 from controlpanel.llama import fitting
-from controlpanel.llama.memory.planner import PLACING
 from controlpanel.llama.settings import Settings
 from controlpanel.llama.spelling import PATHS
 from controlpanel.paths import LOCAL_NODE
 from models_catalog.models import Quant
 from servers import acl, notices
 from servers.models import Build, Copy, Link, Node, NodeStatus, Profile, Revision
-
-# The settings that were chosen for one machine's cards and cores.
-OF_THE_MACHINE = (
-    *PLACING,
-    "gpus",
-    "tensor_split",
-    "split_mode",
-    "main_gpu",
-    "devices",
-    "threads",
-    "threads_batch",
-    "numa",
-)
 
 
 @transaction.atomic
@@ -57,11 +43,9 @@ def take(
     if node.hardware is None:
         raise Refused(f"{node} has not reported its hardware yet, so nothing can be planned for it.")
     quant, build = _quant_on(node, was.quant), build or _build_on(node, was, by)
-    settings = was.settings.changed(**Settings.defaults(*OF_THE_MACHINE))
-    env = {name: value for name, value in settings.env.items() if not name.endswith("_VISIBLE_DEVICES")}
     if name.lower() != profile.name.lower():
         profile = Profile(**profile.for_a_clone | {"name": name})
-    settings, said = _planned(settings.changed(env=env), quant, build, profile)
+    settings, said = _planned(fitting.for_any_machine(was.settings), quant, build, profile)
     profile.revise(build=build, quant=quant, settings=settings, by=by)
     files = (getattr(settings, name) or "" for name in PATHS)
     said += [f"{node} has to have {file}." for file in files if file.startswith(("/", "~"))]
@@ -100,5 +84,4 @@ def _planned(settings: Settings, quant: Quant, build: Build, profile: Profile) -
     if fitting.forecast(settings, situation) is None:
         return settings, ["The model's header is unknown, so it could not be planned. llama.cpp will place it."]
     anew = fitting.Replanning(settings, situation)
-    repair = anew.repair()
-    return settings.changed(**repair.changes) if repair else settings, [f"On {build.node} it {anew.plan.summary}."]
+    return anew.planned, [f"On {build.node} it {anew.plan.summary}."]

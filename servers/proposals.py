@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
 
 from django.db import transaction
 
@@ -106,8 +105,7 @@ class Proposal:
             raise Refused(f"{self.quant} {self.plan.summary} on {node}.")
         if self.target.build is None and by and not by.is_admin:
             raise Refused(f"{node} has no llama.cpp yet. An admin has to build or install one.")
-        names = (self._name + f"-{number}" * (number > 1) for number in count(1))
-        profile = Profile(name=next(name for name in names if not Profile.objects.filter(name__iexact=name).exists()))
+        profile = Profile(name=Profile.objects.free_name(self._name))
         build = self.target.build or Build.objects.get_any(node, by)
         profile.revise(build=build, quant=self.quant, settings=self.plan.settings, by=by)
         profile.revision.confirm_if_harmless(by)

@@ -68,7 +68,6 @@ urlpatterns = [
     path("nodes/<slug:name>/join/", joining.add, name="join"),
     path("nodes/<slug:name>/update/", joining.update, name="update_node"),
     path("nodes/<slug:name>/remove/", joining.remove, name="remove_node"),
-    path("nodes/<slug:name>/demo/", overview.start_demo, name="demo"),
     path("nodes/<slug:name>/strays/<uuid:pk>/stop/", nodes.stop_stray, name="stop_stray"),
     path("nodes/<slug:name>/storage/", storage.storage, name="storage"),
     path("nodes/<slug:name>/trust/", storage.trust, name="trust"),

@@ -37,7 +37,8 @@ class Wheel:
 
 def _files() -> Iterator[tuple[str, Path]]:
     for package in PACKAGES:
-        yield from ((str(path.relative_to(PACKAGE.parent)), path) for path in (PACKAGE.parent / package).rglob("*.py"))
+        found = (path for path in (PACKAGE.parent / package).rglob("*") if path.suffix in (".py", ".toml"))
+        yield from ((str(path.relative_to(PACKAGE.parent)), path) for path in found)
     for folder in map(asset_folder, ("templates", "static")):
         found = (path for path in folder.rglob("[!.]*") if path.is_file())
         yield from ((f"controlpanel/{path.relative_to(folder.parent)}", path) for path in found)

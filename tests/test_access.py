@@ -17,6 +17,7 @@ from controlpanel.chat import attachments
 from controlpanel.chat.models import Attachment, Conversation, Prompt
 from controlpanel.gateway.dialects import ROUTES
 from controlpanel.protocol import ScanSpec
+from controlpanel.recipes.models import Application, Upload
 from controlpanel.tuning.models import Study
 from controlpanel.watch.models import Alert, Webhook
 from models_catalog.models import Repository
@@ -36,10 +37,11 @@ PAGES = {
         gateway:days_csv gateway:calls_csv api_docs chat:new chat:conversation chat:everything chat:as_markdown
         chat:as_json chat:attachment chat:curl chat:settings chat:first_settings chat:prompts chat:new_prompt
         chat:prompt_from chat:edit_prompt servers:gpu_table watch:node_history watch:profile_history watch:alerts
-        watch:costs watch:monitoring tuning:studies tuning:study tuning:compare tuning:as_csv tuning:as_markdown""",
+        watch:costs watch:monitoring tuning:studies tuning:study tuning:compare tuning:as_csv tuning:as_markdown
+        recipes:recipes recipes:recipe recipes:application recipes:export""",
     Role.OPERATOR: """
         servers:new_profile servers:edit servers:delete servers:clone servers:paste catalog:find servers:take
-        tuning:bench tuning:tune""",
+        tuning:bench tuning:tune recipes:add""",
     Role.ADMIN: """
         servers:adopt servers:install servers:compile servers:edit_build servers:scan accounts:new_person
         accounts:person accounts:invite catalog:token servers:add_node servers:edit_node servers:join
@@ -52,9 +54,10 @@ ACTIONS = {
     Role.OPERATOR: """
         servers:start servers:stop servers:restart servers:move servers:fix servers:go_back servers:preview
         servers:download servers:pause_copy servers:verify_copy servers:remove_copy catalog:forget
-        servers:force servers:cut_off servers:confirm servers:run_plan watch:dismiss tuning:take""",
+        servers:force servers:cut_off servers:confirm servers:run_plan watch:dismiss tuning:take recipes:apply
+        recipes:delete recipes:continue recipes:cancel""",
     Role.ADMIN: """
-        servers:demo servers:stop_run servers:give_up servers:stop_stray servers:forget_build servers:delete_build
+        recipes:demo servers:stop_run servers:give_up servers:stop_stray servers:forget_build servers:delete_build
         servers:update_build servers:examine_build servers:build_again servers:build_with_tools
         servers:trust catalog:forget_quant accounts:reset accounts:withdraw servers:drain watch:try_webhook
         watch:delete_webhook""",
@@ -63,12 +66,14 @@ OPERATIONS = {
     Role.VIEWER: """
         get_me list_activity list_nodes get_node list_builds get_build list_flags list_quants get_quant list_tensors
         list_repositories plan_quant list_copies get_copy list_profiles get_profile export_profile list_revisions
-        list_fixes list_runs get_run read_log search_log list_alerts list_costs list_measurements""",
+        list_fixes list_runs get_run read_log search_log list_alerts list_costs list_measurements list_recipes
+        get_recipe list_applications get_application export_recipe""",
     Role.OPERATOR: """
         search_hub look_up forget_repository run_quant download_quant pause_copy verify_copy remove_copy create_profile
         change_profile clone_profile delete_profile preview_profile import_profiles start_profile restart_profile
         stop_profile confirm_profile restore_revision apply_fix take_profile dismiss_alert
-        benchmark_profile tune_profile take_tuning""",
+        benchmark_profile tune_profile take_tuning add_recipe delete_recipe outline_recipe apply_recipe
+        continue_application cancel_application""",
     Role.ADMIN: """
         change_node scan_folder start_demo stop_stray adopt_build install_build compile_build change_build update_build
         build_again examine_build delete_build forget_quant get_token_state save_token remove_token stop_run
@@ -120,7 +125,11 @@ class World:
         Repository.objects.get_or_create(name="owner/tiny", listed_at=profile.revision.created_at)
         Alert.objects.begin(profile.node, "hot_gpu", "", "It is hot.")
         self.study = Study.objects.of(self.job, profile.revision)
+        self.upload = Upload.objects.add('format = 1\nname = "own"\nmodel.fingerprint = "one"', user)
+        self.application = Application.objects.create(text=self.upload.text, node=profile.node, state="failed")
         self.by_ending = {
+            "recipes:delete": self.upload.pk,
+            "recipes:(?:application|continue|cancel)": self.application.pk,
             "dismiss": Alert.objects.get().pk,
             "_webhook": Webhook.objects.create(name="Unreadable, so that it is never called").pk,
             "person|:reset": user.pk,
@@ -136,6 +145,7 @@ class World:
         pks = (pk for ending, pk in self.by_ending.items() if re.search(f"(?:{ending})$", name))
         values = {"owner": "owner", "number": 1, "message": self.answer.pk, "file": Attachment.objects.get().pk}
         values["name"] = node.name if re.search(f"{OF_NODES}$", name) else self.profile.name
+        values |= {"key": self.upload.pk, "node": node.name}
         values["pk"] = next(pks, self.profile.revision.build_id)
         if "pk" in converters and isinstance(converters["pk"].to_python("1" * 32), uuid.UUID):
             values["pk"] = self.chat.pk if name.startswith("chat:") else self.job.pk
@@ -146,11 +156,13 @@ class World:
     def call(self, name):
         (method, path), revision = CALLS[name], self.profile.revision
         ids = {"build_id": revision.build_id, "quant_id": revision.quant_id, "copy_id": Copy.objects.get().pk}
-        query = {"search_log": "?q=x", "plan_quant": "?node=local"}.get(name, "")
+        query = {"search_log": "?q=x", "plan_quant": "?node=local", "outline_recipe": "?node=local"}.get(name, "")
         return method, path.format(
             **ids,
             alert_id=self.by_ending["dismiss"],
             run_id=self.job.pk,
+            key=self.upload.pk,
+            application_id=self.application.pk,
             node="local",
             name="tiny",
             owner="owner",

@@ -14,7 +14,7 @@ from controlpanel.api import shapes
 from controlpanel.api.base import ADMIN, OPERATOR, VIEWER, Id, Input, NodeName, Pages, valid
 from controlpanel.errors import Refused
 from controlpanel.watch.models import Alert, Cost
-from servers import demo, fleet, joining
+from servers import fleet, joining
 from servers.forms import ScanForm
 from servers.forms.nodes import JoinForm, NodeForm
 from servers.models import Node, Run
@@ -134,11 +134,6 @@ class Scan(Input):
 def scan_folder(request: Request, node: NodeName, scan: Scan) -> Any:
     """Put the GGUF models that are already on the node into the catalog."""
     return Status(202, valid(ScanForm({"node": node_called(node).pk, "folder": scan.folder})).start(request.user))
-
-
-@router.post("/nodes/{node}/demo", response={202: shapes.Run}, **ADMIN)
-def start_demo(request: Request, node: NodeName) -> Any:
-    return Status(202, demo.start(node_called(node), request.user))
 
 
 @router.post("/nodes/{node}/strays/{uuid:run_id}/stop", response={202: shapes.Run}, **ADMIN)

@@ -17,6 +17,7 @@ from controlpanel.cli import (
     panel,
     planning,
     profiles,
+    recipes,
     servers,
     services,
 )
@@ -62,6 +63,6 @@ def main() -> None:
     """
 
 
-for module in (lifecycle, servers, nodes, builds, models, planning, profiles, measuring, keys, services):
+for module in (lifecycle, servers, nodes, builds, models, planning, profiles, recipes, measuring, keys, services):
     for each in module.COMMANDS:
         main.add_command(each)

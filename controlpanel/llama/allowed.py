@@ -72,10 +72,15 @@ _ALLOWED_VARIABLES = re.compile(
 )
 
 
+def is_secret(name: str, value: str) -> bool:
+    """Of a variable, a flag or a CMake option."""
+    by_name = re.search(r"(?i)(?:^|[-_])(?:TOKEN|SECRET|PASS(?:WORD|WD)?|(?:API)?KEY|PAT)(?:[-_:]|$)", name)
+    return bool(by_name or re.search(r"://[^/@:]{0,200}:[^/@]{1,200}@", value))
+
+
 def why_not_variable(name: str, value: str) -> str | None:
     """Why nobody may set it, admins included."""
-    is_secret = re.search(r"(?i)(?:^|_)(?:TOKEN|SECRET|PASS(?:WORD|WD)?|(?:API)?KEY|PAT)(?:_|$)", name)
-    if is_secret or re.search(r"://[^/@:]{0,200}:[^/@]{1,200}@", value):
+    if is_secret(name, value):
         return "Everyone can read a server's variables, so no secret belongs in them"
     if name == "XDG_CONFIG_HOME":
         return "The panel keeps llama.cpp's own configuration file from changing the flags unseen"

@@ -29,6 +29,16 @@ PLANNED = (
     *(*_SIZING, *LOADING, "kv_unified", "threads", "threads_batch", "rope_scaling"),
     *("projector", "draft_model", "draft_gpu_layers", "extra", "env"),
 )
+# The settings that were chosen for one machine's cards and cores.
+OF_THE_MACHINE = (
+    *(*planner.PLACING, "gpus", "tensor_split", "split_mode", "main_gpu", "devices"),
+    *("threads", "threads_batch", "numa"),
+)
+
+
+def for_any_machine(settings: Settings) -> Settings:
+    env = {name: value for name, value in settings.env.items() if not name.endswith("_VISIBLE_DEVICES")}
+    return settings.changed(**Settings.defaults(*OF_THE_MACHINE), env=env)
 
 
 @dataclass(frozen=True)
@@ -149,6 +159,12 @@ class Replanning:
     @property
     def plan(self) -> Estimate:
         return _plan(*self._question)
+
+    @property
+    def planned(self) -> Settings:
+        """As they are, if nothing fits."""
+        repair = self.repair()
+        return self.settings.changed(**repair.changes) if repair else self.settings
 
     @property
     def choices(self) -> tuple[Choice, ...]:

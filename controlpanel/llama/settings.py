@@ -153,12 +153,12 @@ class Settings(BaseModel):
 def complaints(invalid: ValidationError) -> list[tuple[str | None, str]]:
     """Each setting that is at fault, and a sentence on it."""
     return [
-        (str(error["loc"][0]) if error["loc"] else None, _sentence(error["type"], error["msg"]))
+        (str(error["loc"][0]) if error["loc"] else None, plain_sentence(error["type"], error["msg"]))
         for error in invalid.errors()
     ]
 
 
-def _sentence(kind: str, message: str) -> str:
+def plain_sentence(kind: str, message: str) -> str:
     plain = {
         "int_parsing": "This should be a whole number",
         "float_parsing": "This should be a number",

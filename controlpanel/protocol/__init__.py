@@ -22,6 +22,7 @@ from controlpanel.protocol.manifest import (
     ServerSpec,
     Spec,
     StarterSpec,
+    ToolsSpec,
 )
 from controlpanel.protocol.measuring import (
     BenchResult,
@@ -61,6 +62,7 @@ from controlpanel.protocol.results import (
     FoundQuant,
     Result,
     ScanResult,
+    ToolsResult,
     VerifyResult,
 )
 
@@ -128,6 +130,8 @@ __all__ = [
     "StarterSpec",
     "State",
     "Subject",
+    "ToolsResult",
+    "ToolsSpec",
     "Trial",
     "TuneResult",
     "TuneSpec",

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from controlpanel.units import GIB
+
 VERSION = 1
 
 
@@ -35,6 +37,7 @@ class Kind(StrEnum):
     SCAN = "scan"
     STARTER = "starter"
     CONFIRM = "confirm"
+    TOOLS = "tools"
     BENCH = "bench"
     TUNE = "tune"
 
@@ -49,6 +52,11 @@ class Backend(StrEnum):
     @property
     def label(self) -> str:
         return self.title() if self in (Backend.VULKAN, Backend.METAL) else self.upper()
+
+    @property
+    def room_to_build(self) -> int:
+        """For the clone, the tree and the result."""
+        return {Backend.CUDA: 6, Backend.HIP: 6, Backend.VULKAN: 3}.get(self, 2) * GIB
 
 
 class Message(BaseModel):

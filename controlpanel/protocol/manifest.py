@@ -46,6 +46,12 @@ class BuildSpec(Message):
     options: tuple[str, ...] = ()  # each -DNAME=VALUE
     install_tools: bool = False
     afresh: bool = False  # use nothing that has been compiled before
+    architecture: str = ""  # of the model that it is for. A source that does not know it is not compiled.
+
+
+class ToolsSpec(Message):
+    kind: Literal[Kind.TOOLS] = Kind.TOOLS
+    backend: Backend = Backend.CPU
 
 
 class DeleteSpec(Message):
@@ -69,6 +75,7 @@ class StarterSpec(Message):
 class ConfirmSpec(Message):
     kind: Literal[Kind.CONFIRM] = Kind.CONFIRM
     program: str  # a build's llama-fit-params
+    is_server: bool = False  # it has none, and its llama-server can tell only whether it knows the architecture
     model: str = ""  # the first shard, if the node has it
     header: str  # packed, for when it has not
     args: tuple[str, ...]
@@ -80,6 +87,7 @@ JobSpec = (
     | AdoptSpec
     | InstallSpec
     | BuildSpec
+    | ToolsSpec
     | DeleteSpec
     | ScanSpec
     | StarterSpec

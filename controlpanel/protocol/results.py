@@ -39,6 +39,12 @@ class BuildResult(Message):
     subject: Name = ""  # of the commit
 
 
+class ToolsResult(Message):
+    type: Literal["tools"] = "tools"
+    lacks: Sentence = ""
+    packages: Annotated[tuple[Name, ...], Field(max_length=50)] = ()  # of conda-forge, if they would fill every gap
+
+
 class DeleteResult(Message):
     type: Literal["delete"] = "delete"
     freed: Bytes
@@ -108,6 +114,14 @@ class ConfirmResult(Message):
 
 
 Result = Annotated[
-    ConfirmResult | BuildResult | DeleteResult | ScanResult | DownloadResult | VerifyResult | BenchResult | TuneResult,
+    ConfirmResult
+    | BuildResult
+    | ToolsResult
+    | DeleteResult
+    | ScanResult
+    | DownloadResult
+    | VerifyResult
+    | BenchResult
+    | TuneResult,
     Field(discriminator="type"),
 ]

@@ -2,6 +2,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
@@ -22,6 +23,7 @@ from controlpanel.protocol import (
     Backend,
     BuildResult,
     BuildSpec,
+    ConfirmSpec,
     DeleteSpec,
     Device,
     InstallSpec,
@@ -37,8 +39,9 @@ from servers.models.run import LIVE, Run
 if TYPE_CHECKING:
     from servers.models.profile import Profiles
 
+FIT_PARAMS = "llama-fit-params"
 LONG_FIELDS = ("help", "cli_help")
-_RECIPE = ("node", "origin", "url", "ref", "options", "backend")
+_MAKING = ("node", "origin", "url", "ref", "options", "backend")
 _SEEN_BY_RUNNING_IT = {*LONG_FIELDS, "version", "devices", "programs"}
 
 
@@ -93,6 +96,8 @@ class Builds(models.QuerySet["Build"]):
         by: User | None,
         name: str = "",
         install_tools: bool = False,
+        commit: str = "",
+        architecture: str = "",
     ) -> "Build":
         """`options` is text, as a guide has it. With no `backend`, it takes the one that suits the node."""
         read = read_options(options, backend or node.likely_backend)
@@ -106,7 +111,9 @@ class Builds(models.QuerySet["Build"]):
             options=list(read.options),
             notes="\n".join(read.notes),
         )
-        return self._ask_for(build, build.recipe(install_tools=install_tools), by)
+        return self._ask_for(
+            build, build.spec(install_tools=install_tools, commit=commit, architecture=architecture), by
+        )
 
     @transaction.atomic
     def _ask_for(self, build: "Build", spec: AdoptSpec | InstallSpec | BuildSpec, by: User | None) -> "Build":
@@ -226,7 +233,7 @@ class Build(models.Model):
 
     @property
     def _kin(self) -> Builds:
-        same = Build.objects.usable().filter(**{name: getattr(self, name) for name in _RECIPE}).defer(*LONG_FIELDS)
+        same = Build.objects.usable().filter(**{name: getattr(self, name) for name in _MAKING}).defer(*LONG_FIELDS)
         return same if self.url else same.none()
 
     @property
@@ -268,20 +275,20 @@ class Build(models.Model):
             fate = "has been deleted" if self.binary else "was never finished"
             raise Refused(f"The build {self} {fate}. Build it again, or choose another.")
 
-    def recipe(self, **more: Any) -> BuildSpec:
+    def spec(self, **more: Any) -> BuildSpec:
         return BuildSpec(url=self.url, ref=self.ref, backend=self.backend.lower(), options=self.options, **more)
 
     def update(self, by: User | None) -> "Build":
         """Build what its ref names today."""
         if not self.can_be_updated:
             raise Refused(f"{self} was not built from a branch, a tag or a pull request, so it has nothing to follow.")
-        return self.updates.filter(binary="").first() or self._another(self.recipe(), by)
+        return self.updates.filter(binary="").first() or self._another(self.spec(), by)
 
     def build_again(self, by: User | None, *, install_tools: bool = False) -> "Build":
         """After a failure or a deletion, or to mend it. If it has a commit, it is that commit."""
         if self.source is None:
             raise Refused(f"{self} was not built from source.")
-        return self._another(self.recipe(commit=self.commit, install_tools=install_tools, afresh=self.is_ready), by)
+        return self._another(self.spec(commit=self.commit, install_tools=install_tools, afresh=self.is_ready), by)
 
     def repeat_on(self, node: Node, by: User | None) -> "Build":
         """The same commit, for the back end that suits that node."""
@@ -289,17 +296,32 @@ class Build(models.Model):
         same = {name: getattr(self, name) for name in ("origin", "url", "ref", "name", "notes")}
         kept = [option for option in self.options if backend == self.backend and "_ARCHITECTURES" not in option]
         made = Build(node=node, backend=backend, options=kept, **same)
-        return Build.objects.all()._ask_for(made, made.recipe(commit=self.commit), by)
+        return Build.objects.all()._ask_for(made, made.spec(commit=self.commit), by)
 
-    def _another(self, recipe: BuildSpec, by: User | None) -> "Build":
-        same = {name: getattr(self, name) for name in (*_RECIPE, "name", "notes")}
-        return Build.objects.all()._ask_for(Build(**same), recipe, by)
+    def _another(self, spec: BuildSpec, by: User | None) -> "Build":
+        same = {name: getattr(self, name) for name in (*_MAKING, "name", "notes")}
+        return Build.objects.all()._ask_for(Build(**same), spec, by)
 
     def examine(self, by: User | None) -> Run:
         """Learn its flags and devices afresh."""
         if not self.is_ready:
             raise Refused(f"{self} has no program to examine.")
         return Run.objects.start_job(self.node, AdoptSpec(path=self.binary), f"Examine {self}", by)
+
+    def try_header(self, quant: Quant, by: User | None) -> Run:
+        """A job that fails if it could never load this model. It needs only the header, and touches no GPU."""
+        is_thorough = FIT_PARAMS in self.programs
+        spec = ConfirmSpec(
+            program=self.program(FIT_PARAMS) if is_thorough else self.binary,
+            is_server=not is_thorough,
+            header=quant.packed_header,
+            args=("--ctx-size", "256"),
+            env={"CUDA_VISIBLE_DEVICES": ""},
+        )
+        return Run.objects.start_job(self.node, spec, f"Try {quant} on {self}", by, is_routine=True)
+
+    def program(self, name: str) -> str:
+        return str(PurePosixPath(self.binary).with_name(name))
 
     @transaction.atomic
     def remove(self, by: User | None, *, keep_files: bool = False) -> None:

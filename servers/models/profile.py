@@ -1,6 +1,7 @@
 import re
 import secrets
 from datetime import datetime, timedelta
+from itertools import chain, count
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -75,6 +76,13 @@ class Profiles(models.QuerySet["Profile"]):
         builds: Any = models.Prefetch("current__build", Build.objects.defer("cli_help"))  # each help text only once
         related = self.select_related("current__node__status", "current__quant__model")
         return related.prefetch_related(latest, told, builds)
+
+    def free_name(self, wanted: str) -> str:
+        """That name, or else the first of name-2, name-3 and so on that no profile has."""
+        stem = wanted[:90]
+        taken = {name.lower() for name in self.filter(name__istartswith=stem).values_list("name", flat=True)}
+        names = chain([wanted], (f"{stem}-{number}" for number in count(2)))
+        return next(name for name in names if name.lower() not in taken)
 
     def called(self, name: str) -> "Profile":
         name = name.strip()

@@ -1,5 +1,4 @@
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 from typing import Any
 
 from django.conf import settings as django_settings
@@ -17,13 +16,11 @@ from controlpanel.llama.settings import Settings
 from controlpanel.llama.spelling import COMPANIONS, REFERENCE, flat, spell
 from controlpanel.protocol import ConfirmSpec, Kind, ServerSpec, State
 from models_catalog.models import Quant
-from servers.models.build import Build
+from servers.models.build import FIT_PARAMS, Build
 from servers.models.copy import Copy
 from servers.models.node import Node
 from servers.models.prediction import Prediction
 from servers.models.run import Run
-
-FIT_PARAMS = "llama-fit-params"
 
 
 class DoesNotFit(Refused):
@@ -115,7 +112,7 @@ class Revision(models.Model):
         made = fitting.for_fit_params(self.forecast)
         held = Copy.objects.filter(quant=self.quant_id, node=self.node_id).whole().usable().first()
         spec = ConfirmSpec(
-            program=str(PurePosixPath(self.build.binary).with_name(FIT_PARAMS)),
+            program=self.build.program(FIT_PARAMS),
             model=held.path if held else "",
             header=self.quant.packed_header,
             args=flat(group for group in spell(made.settings, self.build.flags) if group[0] != "--jinja"),
@@ -230,8 +227,7 @@ class Revision(models.Model):
         groups = command.cli_groups(
             self.settings.changed(**self.companion_paths), flags, model=self.model_path, trained_context=trained
         )
-        program = str(PurePosixPath(self.build.binary).with_name("llama-cli"))
-        return command.as_shell(program, groups, command.variables(self.settings))
+        return command.as_shell(self.build.program("llama-cli"), groups, command.variables(self.settings))
 
     @property
     def model_path(self) -> str:

@@ -18,6 +18,7 @@ from controlpanel.protocol import (
     RunReport,
     ScanResult,
     State,
+    ToolsResult,
     TuneResult,
     VerifyResult,
 )
@@ -72,6 +73,8 @@ def _store_result(run: Run, report: RunReport) -> None:
             is_new = Build.objects.learn(run, result)
             is_repeat = run.kind == Kind.BUILD and not (is_new or (run.spec or {}).get("afresh"))
             summary = f"Nothing is new: {result.commit[:7]} is already built." if is_repeat else "The build is ready."
+        case ToolsResult() as result if run.kind == Kind.TOOLS:
+            summary = result.lacks or "The node has all that a build needs."
         case DeleteResult() as result if run.kind in (Kind.DELETE, Kind.DISCARD):
             summary = f"Deleted. That freed {units.size(result.freed)}."
         case ScanResult() as result if run.kind in (Kind.SCAN, Kind.STARTER):
@@ -104,7 +107,9 @@ def _store_result(run: Run, report: RunReport) -> None:
 
 
 def _on_confirmation(run: Run, result: ConfirmResult) -> str:
-    ours = run.prediction.figures if run.prediction else ()
+    if run.prediction is None:
+        return f"It could not be told. {result.problem}" if result.problem else "The build knows this model."
+    ours = run.prediction.figures
     if len(result.figures) != len(ours):
         return f"It could not be confirmed. {result.problem or 'llama-fit-params sees other GPUs than the build did.'}"
     pairs = list(zip(ours, result.figures, strict=True))

@@ -8,7 +8,7 @@ from django.db import connection
 from controlpanel.errors import Refused
 from controlpanel.llama.source import read_source
 from controlpanel.protocol import Backend
-from servers import demo, fixes
+from servers import fixes
 from servers.models import Build, Node, Profile, Run
 from servers.models.revision import DoesNotFit
 from servers.terminal.importing import import_profiles
@@ -47,12 +47,6 @@ def stop(name: str, now: bool = False) -> Iterator[str]:
     yield f"{profile} has stopped." if runs else f"{profile} was not running."
 
 
-def start_demo(node_name: str) -> Iterator[str]:
-    node = Node.objects.called(node_name)
-    await_node(node)
-    yield from until_ready(demo.start(node, by=None))
-
-
 def build(
     *, repo: str, ref: str, node: str | None, backend: str | None, options: str, name: str, install_tools: bool
 ) -> Iterator[str]:
@@ -77,7 +71,6 @@ COMMANDS: Commands = {
     "start": start,
     "restart": restart,
     "stop": stop,
-    "demo": start_demo,
     "build": build,
     "pull": pull,
     "import": import_profiles,

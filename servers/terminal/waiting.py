@@ -30,11 +30,11 @@ def until_done(job: Run) -> Generator[str, None, Run]:
     if job.state != State.SUCCEEDED:
         is_for_tools = job.diagnosis and job.diagnosis.cause == Cause.TOOLS
         advice = ["Add --install-tools to install that."] if is_for_tools else []
-        raise Refused("\n".join([job.detail or f"“{job}” was stopped.", *_evidence(job), *advice]))
+        raise Refused("\n".join([job.detail or f"“{job}” was stopped.", *evidence(job), *advice]))
     return job
 
 
-def _evidence(run: Run) -> list[str]:
+def evidence(run: Run) -> list[str]:
     return [f"  {line}" for line in run.diagnosis.lines] if run.diagnosis else []
 
 
@@ -50,11 +50,15 @@ def until_ready(run: Run) -> Iterator[str]:
         offered = fixes.offer(run.profile) if run.profile else None
         ways = [f"Its page offers: {label}." for label in offered.labels] if offered else []
         ending = f"`llamayard logs {run}` shows its log."
-        raise Refused("\n".join([f"{run} did not start. {run.detail}", *_evidence(run), *ways, ending]))
-    context = f", {run.context_per_request:,} tokens a request" if run.context_per_request else ""
+        raise Refused("\n".join([f"{run} did not start. {run.detail}", *evidence(run), *ways, ending]))
     if run.diagnosis:
         yield run.detail
-    yield f"{run} is running (pid {run.pid}{context})."
+    yield is_running(run)
+
+
+def is_running(server: Run) -> str:
+    context = f", {server.context_per_request:,} tokens a request" if server.context_per_request else ""
+    return f"{server} is running (pid {server.pid}{context})."
 
 
 class Watcher:
@@ -70,11 +74,14 @@ class Watcher:
         if run is None:
             raise Refused("Someone has deleted it.")
         self.is_nearly_done = (run.fraction or 0) > 0.9
+        self.demand_news(run)
+        return run
+
+    def demand_news(self, run: Run) -> None:
         if run.shown_state != UNKNOWN:
             self.heard_at = time.monotonic()
         elif time.monotonic() - self.heard_at > SILENT_PATIENCE:
             raise Refused(f"{run.shown_detail} What you asked for will be done when it is back.")
-        return run
 
     def news_of(self, run: Run) -> Iterator[str]:
         """Progress comes in steps of a fifth, so that it suits a file as well as a terminal."""

@@ -1,16 +1,13 @@
-from django.contrib import messages
 from django.db.models import OuterRef, Subquery
 from django.db.models.functions import Coalesce
 from django.http import HttpResponse
-from django.shortcuts import get_object_or_404, redirect, render
-from django.views.decorators.http import require_POST, require_safe
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
 
-from controlpanel.accounts.access import Request, requires
-from controlpanel.accounts.models import Role
-from controlpanel.errors import Refused
+from controlpanel.accounts.access import Request
 from controlpanel.paths import LOCAL_NODE
 from models_catalog.models import Quant
-from servers import attention, demo
+from servers import attention
 from servers.gauges import Gauges
 from servers.models import Build, Node, Profile, Run
 
@@ -42,14 +39,3 @@ def overview(request: Request) -> HttpResponse:
         "has_quant": Quant.objects.exists,
     }
     return render(request, "servers/overview.html", context)
-
-
-@require_POST
-@requires(Role.ADMIN)
-def start_demo(request: Request, name: str) -> HttpResponse:
-    try:
-        run = demo.start(get_object_or_404(Node, name=name), request.user)
-    except Refused as refusal:
-        messages.error(request, str(refusal))
-        return redirect("servers:overview")
-    return redirect(run.profile or run)

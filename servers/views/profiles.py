@@ -15,7 +15,7 @@ from controlpanel.forms import posted, refusal_on
 from controlpanel.llama.command import variables
 from controlpanel.paging import page_of
 from controlpanel.protocol import Command, Kind, State
-from servers import demo, differences, fixes
+from servers import differences, fixes
 from servers.forms.nodes import TakeForm
 from servers.gauges import Gauges
 from servers.models import Build, Copy, Profile
@@ -45,7 +45,6 @@ def server(request: Request, name: str) -> HttpResponse:
         "draining": profile.runs.live().filter(is_draining=True).exclude(answering="").first(),
         "jobs": [job for job in jobs if job.kind != Kind.DOWNLOAD],
         "downloads": Copy.objects.filter(run__in=jobs, run__kind=Kind.DOWNLOAD).select_related("quant__model", "run"),
-        "can_retry_demo": profile.name == demo.NAME and jobs and profile.state == State.FAILED,
         "shown": run.revision if run and run.is_live else profile.revision,
         "command": run.command if run and has_run_as_shown else _next_command(profile),
         "command_label": "Command" if has_run_as_shown else "Command at the next start, less the host and the port",

@@ -17,6 +17,7 @@ from schemathesis.specs.openapi import checks
 
 from controlpanel.accounts.models import Role
 from controlpanel.api.app import api
+from controlpanel.recipes.models import Application, Upload
 from controlpanel.watch.models import Alert
 from models_catalog.models import Repository
 from servers.models import Build, Copy
@@ -50,6 +51,9 @@ def known(profile, new_help, hub, monkeypatch):
     ids = {"build_id": revision.build_id, "quant_id": revision.quant_id, "copy_id": Copy.objects.get().pk}
     Alert.objects.begin(revision.node, "hot_gpu", "", "It is hot.")
     ids["alert_id"] = Alert.objects.get().pk
+    upload = Upload.objects.add('format = 1\nname = "own"\nmodel.fingerprint = "one"', None)
+    application = Application.objects.create(text=upload.text, node=revision.node, state="failed")
+    ids |= {"key": str(upload.pk), "application_id": application.pk}
     for signal in (request_started, request_finished):
         signal.disconnect(close_old_connections)
     yield ids | {"run_id": str(profile.start(None).pk), "node": "local", "name": "tiny", "owner": "owner", "number": 1}

@@ -4,8 +4,7 @@ from django.db import IntegrityError
 from controlpanel.errors import Refused
 from controlpanel.llama.settings import Settings
 from controlpanel.protocol import Kind
-from servers import demo
-from servers.models import Build, Copy, Profile, Run
+from servers.models import Copy, Profile, Run
 from servers.sync import orders
 from tests.support import rows
 
@@ -75,28 +74,3 @@ def test_the_runs_of_a_silent_node_are_unknown(db):
 def test_a_container_limit_reaches_the_command(db):
     profile = rows.profile(rows.node(cpus=4, host_cpus=128, host_cores=64))
     assert "--threads 4" in " ".join(profile.revision.spec("tiny").args)
-
-
-def test_the_demo_asks_once_for_what_is_missing(node):
-    run = demo.start(node, None)
-    assert demo.start(node, None) == run
-    assert sorted(job.kind for job in run.waits_for.all()) == ["install", "starter"]
-
-
-def test_a_failed_step_fails_the_demo_by_name_and_a_second_try_mends_it(db):
-    node = rows.node(llama_server_on_path="/usr/bin/llama-server")
-    run = demo.start(node, None)
-    Run.objects.filter(kind="adopt").update(state="failed", detail="It needs libcuda.")
-    orders.release_waiting()
-    run.refresh_from_db()
-    assert (run.state, run.detail) == ("failed", "“Adopt a llama-server” failed. It needs libcuda.")
-    assert sorted(job.kind for job in demo.start(node, None).waits_for.all()) == ["install", "starter"]
-    assert Run.objects.filter(kind="starter").count() == 1
-
-
-def test_the_demo_uses_a_build_that_is_there_and_keeps_peoples_edits(node):
-    build = rows.build(node)
-    profile = demo.start(node, None).profile
-    revise(profile, context=512)
-    demo.start(node, None)
-    assert (Build.objects.get(), Profile.objects.get().revision.settings.context) == (build, 512)

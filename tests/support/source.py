@@ -52,11 +52,12 @@ def path_with_tools():
 class Repository:
     """With the branch `main`, the tag `v1`, and pull request 7, which is on no branch."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, real=None):
+        """`real` is the llama-server beside which the namesakes lie."""
         self.folder, self.url = folder, str(folder)
         folder.mkdir(parents=True)
         self.git("init", "--initial-branch=main")
-        lists = LISTS.replace("@REAL@", str(tools.need("llama").parent))
+        lists = LISTS.replace("@REAL@", str((real or tools.need("llama")).parent))
         self.first = self.commit("one", {"CMakeLists.txt": lists, "core/CMakeLists.txt": CORE_LISTS, "main.c": MAIN})
         self.git("tag", "--annotate", "--message=v1", "v1")
         self.request = self.push_to_request("proposed")

@@ -17,6 +17,7 @@ PERFORMERS = {
     Kind.INSTALL: "builds:install",
     Kind.DELETE: "builds:delete",
     Kind.BUILD: "compiling:build",
+    Kind.TOOLS: "compiling.toolchain:survey",
     Kind.SCAN: "scan:scan",
     Kind.STARTER: "starter:fetch",
     Kind.CONFIRM: "confirming:confirm",

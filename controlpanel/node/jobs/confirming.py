@@ -13,28 +13,34 @@ from controlpanel.llama.diagnosis import diagnose
 from controlpanel.llama.header import Header, Value
 from controlpanel.llama.output import describe_exit
 from controlpanel.node import launching
-from controlpanel.node.jobs.job import Job
+from controlpanel.node.jobs.job import Diagnosed, Job
 from controlpanel.protocol import Cause, ConfirmResult, ConfirmSpec, Figures
 from controlpanel.units import MIB
 
 ANSWER_SECONDS = 120
+# A stored header has every tensor, but not every key.
+_SURE_WITHOUT_THE_FILE = ("unknown model architecture", "missing tensor '", "wrong number of tensors")
 
 
 def confirm(spec: ConfirmSpec, job: Job) -> ConfirmResult:
     """It fails only if the build could never load the model. Other trouble merely leaves the plan unconfirmed."""
-    job.step("Asking llama-fit-params")
+    program = Path(spec.program).name
+    job.step(f"Asking {program}")
     copy, is_there = job.folder / "sparse.gguf", bool(spec.model) and Path(spec.model).is_file()
     try:
-        if not is_there:
+        if spec.is_server:
+            write_bare(Header.unpack(spec.header), copy)
+        elif not is_there:
             write_sparse(Header.unpack(spec.header), copy)
-        argv = [spec.program, "--model", spec.model if is_there else str(copy), "-fitp", "on", *spec.args]
+        manner = ("--host", "127.0.0.1", "--port", "0") if spec.is_server else ("-fitp", "on")
+        argv = [spec.program, "--model", spec.model if is_there else str(copy), *manner, *spec.args]
         print(*argv)
         env = launching.llama_environment(job.folder / "config") | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | spec.env
         done = subprocess.run(
             argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
-        return ConfirmResult(problem=f"llama-fit-params did not answer within {ANSWER_SECONDS} s.")
+        return ConfirmResult(problem=f"{program} did not answer within {ANSWER_SECONDS} s.")
     except (Refused, OSError) as trouble:
         return ConfirmResult(problem=str(trouble))
     finally:
@@ -45,9 +51,20 @@ def confirm(spec: ConfirmSpec, job: Job) -> ConfirmResult:
         figures = [(name, *(int(mib) * MIB for mib in mibs)) for name, *mibs in rows]
         return ConfirmResult(figures=tuple(Figures(place=n, weights=w, kv=k, compute=c) for n, w, k, c in figures))
     found = diagnose(log)
-    if found and found.cause == Cause.MISMATCH and (is_there or "unknown model architecture" in log):
-        raise Refused(found.sentence)
-    return ConfirmResult(problem=found.sentence if found else f"llama-fit-params {describe_exit(done.returncode)}.")
+    if found and found.cause == Cause.MISMATCH and (is_there or any(sign in log for sign in _SURE_WITHOUT_THE_FILE)):
+        raise Diagnosed(found.sentence, cause=found.cause, subject=found.subject, lines=found.lines)
+    if spec.is_server:
+        return ConfirmResult(problem="" if "key not found" in log else f"{program} did not say what it makes of it.")
+    return ConfirmResult(problem=found.sentence if found else f"{program} {describe_exit(done.returncode)}.")
+
+
+def write_bare(header: Header, path: Path) -> None:
+    """Only the architecture's name, so that a server stops right after it has looked that up."""
+    writer = gguf.GGUFWriter(path, header.architecture)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
 
 
 def write_sparse(header: Header, path: Path) -> None:

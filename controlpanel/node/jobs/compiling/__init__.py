@@ -23,8 +23,8 @@ from controlpanel.node.hardware import Sampler
 from controlpanel.node.jobs.compiling import cmake, git, toolchain
 from controlpanel.node.jobs.compiling.workshop import Workshop
 from controlpanel.node.jobs.examining import PROGRAM, PROGRAMS, examine, examine_if_sound
-from controlpanel.node.jobs.job import Job
-from controlpanel.protocol import Backend, BuildResult, BuildSpec, Hardware
+from controlpanel.node.jobs.job import Diagnosed, Job
+from controlpanel.protocol import Backend, BuildResult, BuildSpec, Cause, Hardware
 from controlpanel.units import GIB
 
 LIMITS = "limits.txt"
@@ -38,8 +38,11 @@ def build(spec: BuildSpec, job: Job) -> BuildResult:
     tools = toolchain.gather(spec, sampler.sample(), job)
     with _turn_in(Workshop(job.home / "workshop", tools, job)) as workshop:
         commit = git.fetch(workshop, source, spec.commit)
-        recipe = "\n".join([spec.url, spec.ref, spec.backend, *spec.options, *tools.options])
-        folder = job.builds / f"{commit[:10]}-{spec.backend}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+        if spec.architecture and git.lacks_architecture(workshop, commit, spec.architecture):
+            unknown = f"{source} at {commit[:7]} does not know the architecture {spec.architecture}."
+            raise Diagnosed(f"{unknown} Nothing was compiled.", cause=Cause.MISMATCH, subject=spec.architecture)
+        identity = "\n".join([spec.url, spec.ref, spec.backend, *spec.options, *tools.options])
+        folder = job.builds / f"{commit[:10]}-{spec.backend}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
         if spec.afresh:
             shutil.rmtree(workshop.tree, ignore_errors=True)
             tools.env["CCACHE_RECACHE"] = "1"

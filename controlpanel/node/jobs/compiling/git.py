@@ -20,7 +20,7 @@ def fetch(workshop: Workshop, source: Source, pinned: str = "") -> str:
         raise Refused(f"git cannot use {workshop.source}. Delete that folder: it is only a cache.")
     workshop.job.step(f"Fetching {source}")
     wanted = Source(source.url, pinned) if pinned else source
-    commit = (len(wanted.ref) >= 40 and _find(workshop, wanted)) or _fetch_ref(workshop, wanted)
+    commit = (len(wanted.ref) >= 40 and _find(workshop, wanted)) or _fetch_ref(workshop, wanted, source.ref)
     workshop.ask(*GIT, "update-ref", f"refs/built/{commit}", commit)  # the next fetch brings only what is new
     print(f"{wanted.ref or 'The default branch'} is {commit}.")
     return commit
@@ -34,7 +34,7 @@ def _commit_of(workshop: Workshop, name: str) -> str | None:
     return workshop.ask(*GIT, "rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
 
 
-def _fetch_ref(workshop: Workshop, source: Source) -> str:
+def _fetch_ref(workshop: Workshop, source: Source, within: str) -> str:
     try:
         _transfer(workshop, source, source.ref or "HEAD")
     except Diagnosed as failure:
@@ -44,7 +44,8 @@ def _fetch_ref(workshop: Workshop, source: Source) -> str:
         if commit := _commit_of(workshop, "FETCH_HEAD"):
             return commit
     if source.is_hash:  # a server gives out no commit by a short name, and some give none that is not a ref's tip
-        _transfer(workshop, source, "+refs/heads/*:refs/seen/heads/*", "+refs/tags/*:refs/seen/tags/*")
+        request = [f"+{within}*:refs/seen/request*"] if within.startswith("refs/") else []  # it may be gone
+        _transfer(workshop, source, "+refs/heads/*:refs/seen/heads/*", "+refs/tags/*:refs/seen/tags/*", *request)
         if commit := _find(workshop, source):
             return commit
     what = "" if source.ref_label.startswith("PR ") else "branch, tag or commit "
@@ -59,6 +60,15 @@ def _transfer(workshop: Workshop, source: Source, *refs: str) -> None:
     options = ("--no-tags", "--no-recurse-submodules", "--prune", "--progress")
     failure = f"git could not fetch from {source.url}. Is the URL right, and can the node reach it?"
     workshop.run(*GIT, "fetch", *options, "--", source.url, *refs, failure=failure, watch=watch)
+
+
+def lacks_architecture(workshop: Workshop, commit: str, architecture: str) -> bool:
+    """llama.cpp and its forks list the names in one table. Of a source without it, nothing can be said."""
+
+    def has(text: str) -> bool:
+        return bool(workshop.ask(*GIT, "grep", "--files-with-matches", "-F", "-e", text, commit, "--", "*llama*.cpp"))
+
+    return has("LLM_ARCH_NAMES") and not has(f'"{architecture}"')
 
 
 def check_out(workshop: Workshop, commit: str) -> None:

@@ -13,14 +13,13 @@ from pathlib import Path
 
 from controlpanel import conda, units
 from controlpanel.errors import Refused
+from controlpanel.node.gpus import Nvml
+from controlpanel.node.hardware import Sampler
 from controlpanel.node.jobs.compiling import cuda
 from controlpanel.node.jobs.job import Diagnosed, Job
-from controlpanel.protocol import Backend, BuildSpec, Cause, Hardware
-from controlpanel.units import GIB
+from controlpanel.protocol import Backend, BuildSpec, Cause, Hardware, ToolsResult, ToolsSpec
 
 OLDEST_CMAKE = (3, 21)
-ROOM = {Backend.CUDA: 6 * GIB, Backend.HIP: 6 * GIB, Backend.VULKAN: 3 * GIB}  # the clone, the tree and the result
-LEAST_ROOM = 2 * GIB
 
 _PROBE = "#include <filesystem>\nint main() { return std::filesystem::path().empty() ? 0 : 1; }"
 
@@ -69,18 +68,19 @@ class Toolchain:
         return "\n".join([self.generator, self.compiler or "", *versions, self.env.get("CUDACXX", "")])
 
 
+def survey(spec: ToolsSpec, job: Job) -> ToolsResult:
+    """What a build would lack. It installs nothing."""
+    _, gaps = _look_around(spec.backend, Sampler(job.home, Nvml()).sample(), job, may_install=False)
+    return ToolsResult(lacks=_lacks(gaps), packages=_packages_for(gaps)) if gaps else ToolsResult()
+
+
 def gather(spec: BuildSpec, hardware: Hardware, job: Job) -> Toolchain:
-    job.step("Checking the node's tools")
-    quiet = {"GIT_TERMINAL_PROMPT": "0", "GIT_SSH_COMMAND": "ssh -o BatchMode=yes -o ConnectTimeout=30"}
-    tools = Toolchain(quiet | dict(os.environ))
-    gaps = list(_gaps(tools, spec, hardware))
-    if gaps and all(gap.packages for gap in gaps):
-        packages = sorted({package for gap in gaps for package in gap.packages})
-        if not (spec.install_tools or _prefix(packages, job).exists()):
-            offer = f"conda-forge has {'that' if len(gaps) == 1 else 'them'}, and no root is needed."
-            raise Diagnosed(f"{_lacks(gaps)} {offer}", cause=Cause.TOOLS, subject=", ".join(packages))
-        tools.add(_install(packages, job))
-        gaps = list(_gaps(tools, spec, hardware))
+    cramped = list(_disk_gaps(spec.backend, hardware))
+    tools, gaps = _look_around(spec.backend, hardware, job, may_install=spec.install_tools and not cramped)
+    gaps = cramped + gaps
+    if packages := _packages_for(gaps):
+        offer = f"conda-forge has {'that' if len(gaps) == 1 else 'them'}, and no root is needed."
+        raise Diagnosed(f"{_lacks(gaps)} {offer}", cause=Cause.TOOLS, subject=", ".join(packages))
     if gaps:
         raise Refused(_lacks(gaps))
     _add_ccache(tools, job)
@@ -89,16 +89,35 @@ def gather(spec: BuildSpec, hardware: Hardware, job: Job) -> Toolchain:
     return tools
 
 
+def _look_around(backend: Backend, hardware: Hardware, job: Job, *, may_install: bool) -> tuple[Toolchain, list[Gap]]:
+    job.step("Checking the node's tools")
+    quiet = {"GIT_TERMINAL_PROMPT": "0", "GIT_SSH_COMMAND": "ssh -o BatchMode=yes -o ConnectTimeout=30"}
+    tools = Toolchain(quiet | dict(os.environ))
+    gaps = list(_gaps(tools, backend, hardware))
+    if (packages := _packages_for(gaps)) and (may_install or _prefix(packages, job).exists()):
+        tools.add(_install(packages, job))
+        gaps = [Gap(gap.what) for gap in _gaps(tools, backend, hardware)]  # conda-forge has done what it can
+    return tools, gaps
+
+
+def _packages_for(gaps: Sequence[Gap]) -> tuple[str, ...]:
+    """None, unless they fill every gap."""
+    can_fill = all(gap.packages for gap in gaps)
+    return tuple(sorted({package for gap in gaps for package in gap.packages})) if can_fill else ()
+
+
 def _lacks(gaps: Sequence[Gap]) -> str:
     *others, last = (gap.what for gap in gaps)
     return f"The node lacks {'; '.join(others)}; and {last}." if others else f"The node lacks {last}."
 
 
-def _gaps(tools: Toolchain, spec: BuildSpec, hardware: Hardware) -> Iterator[Gap]:
-    room = ROOM.get(spec.backend, LEAST_ROOM)
-    if hardware.disk and hardware.disk.free < room:
-        free = units.size(hardware.disk.free)
-        yield Gap(f"disk space: a build needs {units.size(room)}, and {hardware.disk.path} has {free} free")
+def _disk_gaps(backend: Backend, hardware: Hardware) -> Iterator[Gap]:
+    if hardware.disk and hardware.disk.free < backend.room_to_build:
+        need, free = units.size(backend.room_to_build), units.size(hardware.disk.free)
+        yield Gap(f"disk space: a build needs {need}, and {hardware.disk.path} has {free} free")
+
+
+def _gaps(tools: Toolchain, backend: Backend, hardware: Hardware) -> Iterator[Gap]:
     if tools.ask(tools.find("git"), "--version") is None:
         yield Gap("git", ("git",))
     said = re.search(r"([0-9]+)\.([0-9]+)", tools.ask(tools.find("cmake"), "--version") or "")
@@ -108,11 +127,11 @@ def _gaps(tools: Toolchain, spec: BuildSpec, hardware: Hardware) -> Iterator[Gap
         yield Gap("ninja or make", ("ninja",))
     if tools.ask(tools.compiler, "-std=c++17", "-x", "c++", "-", "-o", os.devnull, given=_PROBE) is None:
         yield Gap("a C++17 compiler", ("c-compiler", "cxx-compiler"))
-    yield from _backend_gaps(tools, spec, hardware)
+    yield from _backend_gaps(tools, backend, hardware)
 
 
-def _backend_gaps(tools: Toolchain, spec: BuildSpec, hardware: Hardware) -> Iterator[Gap]:
-    match spec.backend:
+def _backend_gaps(tools: Toolchain, backend: Backend, hardware: Hardware) -> Iterator[Gap]:
+    match backend:
         case Backend.CUDA if not hardware.cuda:
             yield Gap("a working NVIDIA driver, without which a CUDA build could not run")
         case Backend.CUDA:

@@ -1,0 +1,76 @@
+"""recipe list, export and apply."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from controlpanel.cli import panel
+from controlpanel.errors import Refused
+from controlpanel.recipes import CAUTION
+
+
+@click.group()
+def recipe() -> None:
+    """List, export and apply recipes."""
+
+
+@recipe.command("list")
+def list_() -> None:
+    """Those that ship with the panel, by name, and those that the team has added, by number."""
+    panel.connect()
+    from controlpanel.recipes import shelf
+
+    entries = shelf.everything()
+    for entry in entries:
+        click.echo(f"{entry.key:<{max(len(each.key) for each in entries)}}  {entry.recipe}")
+
+
+@recipe.command()
+@click.argument("profile")
+def export(profile: str) -> None:
+    """Print PROFILE as a recipe, pinned to its commit and revision."""
+    panel.connect()
+    from controlpanel.recipes import exporting
+    from servers.models import Profile
+
+    click.echo(exporting.export(Profile.objects.called(profile), None), nl=False)
+
+
+@recipe.command()
+@click.argument("which", metavar="RECIPE")
+@click.option("--node", help="Default: the only node, or else the panel's own.")
+@click.option("--name", default="", help="Of the profile. Default: the recipe's.")
+@click.option("--dry-run", is_flag=True, help="Only show what it would do, and whether the node suffices.")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@click.option("--install-tools", is_flag=True, help="Get missing compilers and tools from conda-forge.")
+@click.option("--force", is_flag=True, help="Go on where memory or disk is short, or build and model do not match.")
+def apply(which: str, node: str | None, name: str, dry_run: bool, yes: bool, install_tools: bool, force: bool) -> None:
+    """Build, download, start and check RECIPE: a file, - for standard input, or one that `recipe list` shows."""
+    asked, is_privileged = {"text": _text_of(which), "node": node, "name": name}, False
+    for line in panel.lines("outline", asked):
+        is_privileged |= line.startswith(CAUTION)
+        click.echo(line)
+    if dry_run:
+        return
+    if not yes and sys.stdin.isatty():
+        click.confirm("Apply it?", abort=True)
+    elif not yes and is_privileged:
+        raise Refused("Nothing was done. If you agree to the above, add --yes.")
+    panel.ask("apply", asked | {"install_tools": install_tools, "force": force})
+
+
+def _text_of(which: str) -> str:
+    panel.connect()
+    from controlpanel.recipes import reading, shelf
+
+    try:
+        if which != "-" and not Path(which).exists():
+            return shelf.called(which).text
+        with click.open_file(which, "rb") as file:
+            return reading.decode(file.read(2 * reading.LARGEST + 1))
+    except OSError as error:
+        raise Refused(f"{which[:200]} cannot be read: {error.strerror}.") from error
+
+
+COMMANDS = [recipe]

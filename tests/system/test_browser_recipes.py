@@ -1,0 +1,85 @@
+"""The pod guide from start to end, in miniature."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from controlpanel.recipes import shelf
+from tests.support import ggufs, source, vulkan
+from tests.support.browser import follow, look, press
+from tests.support.remote import Remote
+
+ENDED = re.compile("Succeeded|Failed")
+
+
+@pytest.fixture
+def guide(hub, vram_library, tmp_path):
+    """The shipped recipe, aimed at the tiny project and at 36 MiB of weights, which neither card holds alone."""
+    cards = vulkan.install(tmp_path / "cards", vram_library, 1150, 1150)
+    project = source.Repository(tmp_path / "tiny.cpp", real=cards)
+    name = "MiniMax-M3-UD-IQ3_XXS.gguf"
+    shards = ggufs.write_model(tmp_path / "hub" / name, shards=5, layers=12, hidden=4096, context=32768)
+    revision = hub.publish("unsloth/MiniMax-M3-GGUF", {f"UD-IQ3_XXS/{shard.name}": shard for shard in shards})
+    text = shelf.shipped()["minimax-m3-pod"].text.replace("pull/24523", "pull/7")
+    (tmp_path / "pod.toml").write_text(text.replace("https://github.com/ggml-org/llama.cpp", project.url))
+    return project, revision
+
+
+@pytest.mark.timeout(600)
+def test_from_a_fresh_pod_to_pi(guide, hub, idle_panel, visit, tmp_path):
+    project, revision = guide
+    idle_panel.env["HF_ENDPOINT"] = hub.url
+    panel = idle_panel.up()
+    page = visit(panel.url, panel.login())
+    with Remote(tmp_path / "pod", {"HF_ENDPOINT": hub.url}).join(panel, "pod"):
+        follow(page, "recipe")
+        look(page, "recipes")
+        follow(page, "Add a recipe")
+        page.set_input_files("[name=file]", tmp_path / "pod.toml")
+        press(page, "Add it")
+        page.select_option("[name=node]", "pod")
+        press(page, "Check this node")
+        expect(page.locator("#steps")).to_contain_text(re.compile("Build tiny.cpp PR 7.*Download MiniMax-M3", re.S))
+        expect(page.locator("#checks .enough")).to_have_count(3)
+        expect(page.locator("#privileges")).to_contain_text(f"runs the code of {project.url} PR 7")
+        look(page, "recipe")
+
+        hub.budget = hub.sent + 10 * 2**20
+        press(page, "Apply to pod")
+        expect(page.locator("#steps li").first).to_contain_text("The build is ready.")
+        expect(page.locator("#steps")).to_contain_text(re.compile("knows this model|could not be told"))
+        look(page, "recipe-on-its-way")
+        panel.interrupt()
+        panel.up()
+        hub.budget = None
+        expect(page.locator("#state")).to_have_text(ENDED, timeout=120_000)
+        expect(page.locator("#answer")).to_contain_text("It does not name Paris.")  # its weights are random
+        look(page, "recipe-applied")
+        applied = page.url
+        assert len(list((tmp_path / "pod").rglob("*-of-00005.gguf"))) == 5
+
+        follow(page, "The server and its log")
+        expect(page.locator("run-log")).to_contain_text("server is listening")
+        assert len(re.findall(r"Vulkan[01] +KV buffer size", panel.log("minimax-m3"))) == 2
+        follow(page, "As a recipe")
+        expect(page.locator("pre")).to_contain_text(re.compile(f"{project.request}.*{revision}", re.S))
+        assert str(tmp_path) not in page.inner_text("pre")
+        look(page, "recipe-exported")
+
+        page.goto(applied)
+        page.click("#chat")
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+        page.fill("[name=text]", "w1 w2")
+        page.keyboard.press("Enter")
+        expect(page.locator(".assistant")).to_contain_text(re.compile(r"w\d+"))
+
+        page.goto(applied)
+        page.click("#connect")
+        with page.expect_download() as download:
+            page.get_by_text("Download").first.click()
+        (provider,) = json.loads(Path(download.value.path()).read_text())["providers"].values()
+        assert provider["baseUrl"] == f"{panel.url}/v1"
+        assert [(each["id"], each["contextWindow"]) for each in provider["models"]] == [("minimax-m3", 32768)]
