@@ -273,7 +273,7 @@ def _save_profile(progress: Progress, build: Build) -> None:
     if situation.header and situation.machine:
         anew = fitting.Replanning(settings, situation)
         if not (anew.plan.fits or application.is_forced):
-            raise DoesNotFit(f"It {anew.plan.summary}. {application.node} has {anew.plan.machine}.")
+            raise DoesNotFit(f"It {anew.plan.summary}, on {application.node} as it stands: {anew.plan.machine}.")
         settings = anew.planned
     profile = Profile(name=Profile.objects.free_name(application.name))
     profile.revise(build=build, quant=quant, settings=settings, by=application.by)

@@ -223,11 +223,15 @@ class Outline:
                 return Check("Hardware", Verdict.CHECKING, "The model's header is being read.")
             return Check("Hardware", Verdict.UNKNOWN, trouble or "It is planned once the model's header is known.")
         if now.fits:
-            return Check("Hardware", Verdict.ENOUGH, f"It {now.summary}. {self.node} has {now.machine}.")
+            made_for = self.recipe.hardware.gpus if self.recipe.hardware else ()
+            if made_for and not now.machine.cards:
+                slower = "The node shows no GPU, so expect far less speed than the recipe was made for."
+                return Check("Hardware", Verdict.WARNING, f"It {now.summary}. {slower}")
+            return Check("Hardware", Verdict.ENOUGH, f"It {now.summary}. {now.machine}.")
         if alone.fits:
             others = ", ".join(map(str, self.node.runs.servers().live().exclude(profile__name=self.name)))
             return Check("Hardware", Verdict.WARNING, f"It fits only once other servers have stopped: {others}.")
-        return Check("Hardware", Verdict.SHORT, f"It {alone.summary}. {self.node} has {alone.machine}.")
+        return Check("Hardware", Verdict.SHORT, f"It {alone.summary}. {alone.machine}.")
 
     def _disks(self) -> Iterator[Check]:
         """Each file system for itself: a pod's two disks do not add up."""
@@ -273,7 +277,7 @@ class Outline:
             verdict = Verdict.CHECKING if survey.is_live else Verdict.UNKNOWN
             yield Check("Toolchain", verdict, survey.detail or "The node is looking for its tools.")
         elif not (lacks := ToolsResult.model_validate(survey.result).lacks):
-            yield Check("Toolchain", Verdict.ENOUGH, f"{self.node} can build for {self.parts.backend.label}.")
+            yield Check("Toolchain", Verdict.ENOUGH, f"It has all that a build for {self.parts.backend.label} needs.")
         elif self.missing_packages:
             yield Check("Toolchain", Verdict.WARNING, f"{lacks} conda-forge has that, and no root is needed.")
         else:

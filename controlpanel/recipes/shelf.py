@@ -35,7 +35,8 @@ class Entry:
 
 @functools.cache
 def shipped() -> dict[str, Entry]:
-    return {path.stem: Entry(path.stem, path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.toml"))}
+    paths = sorted(FOLDER.glob("*.toml"), key=lambda path: path.stem)
+    return {path.stem: Entry(path.stem, path.read_text(encoding="utf-8")) for path in paths}
 
 
 def everything() -> list[Entry]:

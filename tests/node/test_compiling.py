@@ -79,6 +79,22 @@ def test_what_cannot_be_built_fails_with_its_cause(bench, build, spec, cause):
     assert not list(bench.home.glob("builds/*"))
 
 
+def test_a_source_that_lacks_the_architecture_is_not_compiled(bench, build, repository):
+    repository.commit("two", {"src/llama-arch.cpp": 'LLM_ARCH_NAMES = { { LLM_ARCH_LLAMA, "llama" } };'})
+    report = build(architecture="minimax-m3")
+    assert report.diagnosis.cause == "mismatch"
+    assert "does not know the architecture minimax-m3" in report.detail
+    assert "main.c" not in bench.log(report.id)
+    assert says(build(architecture="llama")) == "version: two plain"
+
+
+def test_a_short_commit_of_a_pull_request_is_found_after_that_has_moved_on(build, repository):
+    repository.git("checkout", "--detach", repository.request)
+    repository.git("update-ref", "refs/pull/7/head", repository.commit("later"))
+    repository.git("checkout", "main")
+    assert says(build(ref="refs/pull/7/head", commit=repository.request[:9])) == "version: proposed plain"
+
+
 def test_a_compile_error_is_quoted(build, repository):
     repository.commit("broken", {"main.c": "int main() { return nothing; }"})
     report = build()

@@ -34,3 +34,31 @@ def test_other_trouble_only_leaves_it_unconfirmed(bench, vram_library):
     report = confirmed(bench, vram_library, shapes.header("llama-8b"), args=("--from-the-future",))
     assert (report.state, report.result.figures) == (State.SUCCEEDED, ())
     assert "no flag --from-the-future" in report.result.problem
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (lambda tensors: tensors[:-1], "the file lacks the tensor"),
+        (
+            lambda tensors: (*tensors, replace(tensors[-1], name="blk.0.indexer.weight")),
+            "tensors that it does not know",
+        ),
+    ],
+)
+def test_a_quant_made_for_another_pull_request_fails_it_by_its_header(bench, vram_library, change, told):
+    header = shapes.header("minimax-m2.5")
+    report = confirmed(bench, vram_library, replace(header, tensors=change(header.tensors)))
+    assert (report.state, report.diagnosis.cause) == (State.FAILED, "mismatch")
+    assert told in report.detail
+
+
+@pytest.mark.parametrize("program", ["llama", "old-llama"])
+def test_a_server_alone_tells_whether_it_knows_the_architecture(bench, program):
+    def tried(architecture):
+        header = replace(shapes.header("llama-8b"), metadata={"general.architecture": architecture})
+        spec = ConfirmSpec(program=str(tools.need(program)), is_server=True, header=header.pack(), args=())
+        return bench.until(bench.order(spec), where=lambda report: not report.state.is_live)
+
+    assert tried("llama").result.problem == ""
+    assert tried("minimax-m3").detail == "This build is too old for the architecture minimax-m3."

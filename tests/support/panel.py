@@ -156,7 +156,8 @@ class Panel:
         assert self.process.wait(40) == 0, self.output
 
     def cli(self, *arguments, status=0):
-        done = subprocess.run([self.program, *arguments], env=self.env, capture_output=True, text=True, timeout=200)
+        argv = [self.program, *arguments]
+        done = subprocess.run(argv, env=self.env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout if status == 0 else done.stderr
 

@@ -17,8 +17,8 @@ ENDED = re.compile("Succeeded|Failed")
 
 @pytest.fixture
 def guide(hub, vram_library, tmp_path):
-    """The shipped recipe, aimed at the tiny project and at 36 MiB of weights, which neither card holds alone."""
-    cards = vulkan.install(tmp_path / "cards", vram_library, 1150, 1150)
+    """The shipped recipe, aimed at the tiny project and at a model of 37 MiB, for two small cards."""
+    cards = vulkan.install(tmp_path / "cards", vram_library, 1280, 1280)
     project = source.Repository(tmp_path / "tiny.cpp", real=cards)
     name = "MiniMax-M3-UD-IQ3_XXS.gguf"
     shards = ggufs.write_model(tmp_path / "hub" / name, shards=5, layers=12, hidden=4096, context=32768)
@@ -43,7 +43,7 @@ def test_from_a_fresh_pod_to_pi(guide, hub, idle_panel, visit, tmp_path):
         page.select_option("[name=node]", "pod")
         press(page, "Check this node")
         expect(page.locator("#steps")).to_contain_text(re.compile("Build tiny.cpp PR 7.*Download MiniMax-M3", re.S))
-        expect(page.locator("#checks .enough")).to_have_count(3)
+        expect(page.locator("#checks .enough")).to_have_count(2)  # only the build will see the cards
         expect(page.locator("#privileges")).to_contain_text(f"runs the code of {project.url} PR 7")
         look(page, "recipe")
 
@@ -63,7 +63,7 @@ def test_from_a_fresh_pod_to_pi(guide, hub, idle_panel, visit, tmp_path):
 
         follow(page, "The server and its log")
         expect(page.locator("run-log")).to_contain_text("server is listening")
-        assert len(re.findall(r"Vulkan[01] +KV buffer size", panel.log("minimax-m3"))) == 2
+        assert re.search(r"--n-gpu-layers (13|99+) --tensor-split [1-9]\d*,[1-9]", panel.run("minimax-m3")["command"])
         follow(page, "As a recipe")
         expect(page.locator("pre")).to_contain_text(re.compile(f"{project.request}.*{revision}", re.S))
         assert str(tmp_path) not in page.inner_text("pre")

@@ -1,0 +1,28 @@
+import pytest
+from django.core.cache import cache
+
+from controlpanel.protocol import Disk, Gpu
+from controlpanel.units import GIB
+from models_catalog import headers
+from tests.support import rows
+
+
+@pytest.fixture(autouse=True)
+def no_memory_of_trouble():
+    cache.clear()
+    headers.background.forgive()
+
+
+@pytest.fixture
+def machine(db):
+    def make(cards=3, ram=128, free=500, **changes):
+        card = {"name": "RTX 3090", "memory_total": 24 * GIB, "memory_used": 0, "compute_capability": 86}
+        figures = {
+            "gpus": [Gpu(index=index, uuid=f"GPU-{index}", **card) for index in range(cards)],
+            "likely_backend": "cuda" if cards else "cpu",
+            "ram_total": ram * GIB,
+            "disk": Disk(path="/data", total=900 * GIB, free=free * GIB),
+        }
+        return rows.node(**figures | changes)
+
+    return make

@@ -1,0 +1,74 @@
+import pytest
+
+from controlpanel.accounts.models import Role
+from controlpanel.hub.wanted import Wanted
+from controlpanel.llama.settings import GpuShare, Settings
+from controlpanel.recipes import reading
+from controlpanel.recipes.exporting import export
+from controlpanel.recipes.outline import Outline
+from controlpanel.recipes.parts import Parts
+from models_catalog import finding
+from servers.models import Build, Copy, Profile, Run
+from tests.support import rows
+
+COMMIT = "c" * 40
+
+
+@pytest.fixture
+def revision(hub, tiny_model, projector):
+    return hub.publish("team/Tiny-GGUF", {"Tiny-F32.gguf": tiny_model, "mmproj-F16.gguf": projector})
+
+
+def make(node, quant, url="https://example.com/fork/llama.cpp", **settings):
+    options = ["-DGGML_CUDA_F16=ON", "-DCMAKE_CUDA_ARCHITECTURES=86", "-DCUDA_ROOT=/home/me/cuda", "-DTOKEN=hunter2"]
+    made = {"origin": "source", "binary": "/home/me/llama-server", "backend": "CUDA", "commit": COMMIT}
+    build = Build.objects.create(node=node, url=url, ref="refs/pull/7/head", options=options, **made)
+    Copy.objects.create(node=node, quant=quant, path="/home/me/Tiny-F32.gguf")
+    (profile := Profile(name="tiny")).revise(build=build, quant=quant, settings=Settings(**settings), by=None)
+    return profile
+
+
+def test_it_is_pinned_and_applies_back_to_the_same(machine, revision):
+    node, quant = machine(), finding.look_up(Wanted("team/Tiny-GGUF"), None).only()
+    kept = {
+        "context": 512,
+        "chat_template": 'a\r\n"""b\\',
+        "projector": quant.projector.reference,
+        "extra": ("--metrics",),
+    }
+    profile = make(node, quant, gpus=[GpuShare(uuid="GPU-1")], gpu_layers=99, **kept)
+    Run.objects.filter(pk=profile.start(None, force=True).pk).update(has_served=True, generation_tps=21.456)
+    recipe = reading.read(text := export(profile, None))
+    assert (recipe.build.commit, recipe.build.ref, recipe.model.revision) == (COMMIT, "refs/pull/7/head", revision)
+    assert recipe.settings == Settings(**kept)
+    assert (str(recipe.hardware), recipe.hardware.tried) == ("RTX 3090 (24 GiB), 128 GiB of RAM, 8 cores", True)
+    assert [(speed.basis, str(speed)) for speed in recipe.speeds] == [("measured", "21.46 tok/s generating")]
+    assert Outline(Parts(text, node), None).profile == profile
+
+
+def test_no_secret_and_no_local_path_gets_into_it(machine, revision):
+    extra = ("--lora", "hunter2.gguf", "--slot-save-path=/home/me", "--rpc", "10.0.0.7:5000", "--vault-key", "hunter2")
+    env = {"LD_LIBRARY_PATH": "/home/me/lib", "CUDA_VISIBLE_DEVICES": "GPU-1", "GGML_CUDA_NO_PINNED": "1"}
+    files = {"chat_template_file": "/home/me/a.jinja", "draft_model": "~/me/draft.gguf"}
+    quant = finding.look_up(Wanted("team/Tiny-GGUF"), None).only()
+    profile = make(machine(), quant, url="/home/me/llama.cpp", extra=(*extra, "--seed", "1"), env=env, **files)
+    recipe = reading.read(text := export(profile, None))
+    assert not [word for word in ("/me", "hunter2", "10.0.0.7", "GPU-1", "=86") if word in text]
+    assert recipe.settings == Settings(extra=("--seed", "1"), env={"GGML_CUDA_NO_PINNED": "1"})
+    assert recipe.build.options == ("-DGGML_CUDA_F16=ON",)
+    assert "--lora, --slot-save-path, --rpc, --vault-key, LD_LIBRARY_PATH, --chat-template-file" in recipe.notes
+
+
+def test_a_signed_url_is_named_only_by_its_fingerprint(machine, hub, revision, people):
+    quant = finding.look_up(Wanted(url=hub.direct_url("team/Tiny-GGUF", "Tiny-F32.gguf")), None).only()
+    quant.learn(rows.found())
+    text = export(make(machine(), quant), people[Role.ADMIN])
+    assert "signature" not in text
+    assert reading.read(text).model.fingerprint == "one"
+
+
+def test_a_scanned_model_on_an_adopted_build_applies_where_both_are(profile):
+    Build.objects.update(version="9222 (9a532ae)")
+    recipe = reading.read(text := export(Profile.objects.get(), None))
+    assert (recipe.build.version, recipe.model.file, recipe.hardware.tried) == ("9222", "a.gguf", False)
+    assert Outline(Parts(text, profile.node), None).profile == profile

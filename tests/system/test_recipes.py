@@ -1,0 +1,15 @@
+def test_a_profile_is_exported_and_applied_from_a_terminal(shared_panel, tmp_path):
+    panel, file = shared_panel, tmp_path / "tiny.toml"
+    panel.login().make_profile("original", context=512)
+    assert "minimax-m3-pod" in panel.cli("recipe", "list")
+    text = panel.cli("recipe", "export", "original")
+    file.write_text(text.replace("512", "8"))
+    assert "settings.context: Give at least 256" in panel.cli("recipe", "apply", file, status=1)
+
+    file.write_text(text.replace("context = 512", f'context = 512\nextra = ["--slot-save-path", "{tmp_path}"]'))
+    shown = panel.cli("recipe", "apply", file, "--dry-run")
+    assert "Get a llama.cpp (skipped). It has real." in shown
+    assert "Caution: It sets --slot-save-path" in shown
+    assert "add --yes" in panel.cli("recipe", "apply", file, status=1)
+    assert "original-2 is running" in (said := panel.cli("recipe", "apply", file, "--yes"))
+    assert "it says: w" in said
