@@ -6,22 +6,29 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 
-def write_private(path: Path, content: str, *, durable: bool = True) -> None:
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Replace `path` in one step with a file that only its owner can read."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(content)
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
             if durable:
                 file.flush()
                 os.fsync(descriptor)
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def write_private(path: Path, content: str, *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as file:
+        file.write(content.encode())
 
 
 def try_lock(path: Path) -> BinaryIO | None:
@@ -52,6 +59,11 @@ def is_plain_path(path: str) -> bool:
     if re.search(r"[\x00-\x1f\x7f\\\ud800-\udfff]", path) or len(path) > 1000:
         return False
     return all(part not in ("", ".", "..") and len(part.encode()) <= 255 for part in path.split("/"))
+
+
+def nearest_existing(path: Path) -> Path:
+    """Itself, or the closest folder above it that this user can see."""
+    return next(filter(os.path.exists, (path, *path.parents)))
 
 
 def folder_size(folder: Path) -> int:

@@ -82,6 +82,11 @@ class DataDir:
         return self.root / "logs"
 
     @property
+    def backups(self) -> Path:
+        """Those that are made before an upgrade or a restore."""
+        return self.root / "backups"
+
+    @property
     def tools(self) -> Path:
         return self.root / "tools"
 
@@ -89,6 +94,11 @@ class DataDir:
     def node(self) -> Path:
         """Everything that belongs to this machine as a node. The panel never reads it."""
         return self.root / "node"
+
+    @property
+    def is_of_a_node(self) -> bool:
+        """One that has joined a panel on another machine."""
+        return (self.node / "link.json").exists()
 
     @property
     def runtime(self) -> Path:

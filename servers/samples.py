@@ -26,6 +26,7 @@ def record(redis: Redis, node: str, hardware: Hardware) -> None:
     with redis.pipeline(transaction=False) as pipeline:
         pipeline.lpush(_key(node), f"{time.time()} {hardware.model_dump_json(exclude_none=True)}")
         pipeline.ltrim(_key(node), 0, SECONDS)
+        pipeline.expire(_key(node), SECONDS)  # or a removed node's would stay
         pipeline.execute()
 
 

@@ -9,6 +9,7 @@ import click
 
 from controlpanel.cli import (
     builds,
+    keeping,
     keys,
     lifecycle,
     measuring,
@@ -33,6 +34,8 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except Refused as refusal:
             raise click.ClickException(str(refusal)) from refusal
+        except PermissionError as error:
+            raise click.ClickException(f"{error}. Run it as the panel's user, or see `llamayard doctor`.") from error
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return super().get_command(ctx, cmd_name) or _django_command(cmd_name)
@@ -63,6 +66,7 @@ def main() -> None:
     """
 
 
-for module in (lifecycle, servers, nodes, builds, models, planning, profiles, recipes, measuring, keys, services):
+_GROUPS = lifecycle, servers, nodes, builds, models, planning, profiles, recipes, measuring, keys, keeping, services
+for module in _GROUPS:
     for each in module.COMMANDS:
         main.add_command(each)

@@ -26,7 +26,7 @@ def node() -> None:
 def run(join: str | None, panel_url: str, port: int | None, host: str, name: str | None) -> None:
     """Be a node. Its servers go on running when this stops."""
     data, given = DataDir.current(), environment.text("LLAMAYARD_JOIN")
-    if not (join or given or panel_url or port or (data.node / "link.json").exists()):
+    if not (join or given or panel_url or port or data.is_of_a_node):
         if not (environment.text("REDIS_URL") or panel.exists()):
             raise Refused("This machine has not joined a panel. Give --join the code from the panel's Nodes page.")
         _work(name or LOCAL_NODE)

@@ -26,14 +26,14 @@ def exists() -> bool:
     return DataDir.current().secret_key.exists()
 
 
-def _demand_panel() -> None:
+def demand_one() -> None:
     if not exists():
         raise Refused(f"There is no panel in {DataDir.current().root}. {terminal.NOT_UP}")
 
 
 def connect() -> None:
     """For commands that need a panel to have been set up here. It need not be running."""
-    _demand_panel()
+    demand_one()
     load_django()
     from django.db import Error
 
@@ -52,5 +52,5 @@ def ask(command: str, argument: str | dict[str, Any]) -> None:
 
 
 def lines(command: str, argument: str | dict[str, Any]) -> Iterator[str]:
-    _demand_panel()
+    demand_one()
     return terminal.ask(DataDir.current().terminal_socket, command, argument)

@@ -3,9 +3,6 @@
 import os
 
 from django.core.exceptions import ValidationError
-from django.core.management import call_command
-from django.db import Error, connection
-from django.db.migrations.executor import MigrationExecutor
 from redis import RedisError
 
 from controlpanel import broker, environment
@@ -23,16 +20,6 @@ def check_redis() -> None:
         raise Refused(f"Redis does not answer. Check REDIS_URL. {error}") from error
     if user not in (None, str(Panel.own_id()).encode()):
         raise Refused("Another panel is using this Redis. Give each its own database number in REDIS_URL.")
-
-
-def migrate() -> None:
-    """Looking first is much quicker than a `migrate` with nothing to do."""
-    try:
-        executor = MigrationExecutor(connection)
-    except Error as error:
-        raise Refused(f"The database cannot be opened: {error}") from error
-    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
-        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
 
 
 def register_node(name: str, address: str | None) -> None:

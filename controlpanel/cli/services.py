@@ -29,7 +29,7 @@ def _only_one(service: str) -> BinaryIO:
 @click.option("--url", default=f"http://127.0.0.1:{DEFAULT_PORT}", help="The panel's address, for the set-up link.")
 @click.option("--node-address", help="Where the local node's servers listen, if it is not this machine's loopback.")
 def prepare(url: str, node_address: str | None) -> None:
-    """Make the secret key, migrate the database, and see to the first admin."""
+    """Make the secret key, back up and migrate the database, and see to the first admin."""
     import secrets
 
     data = DataDir.current()
@@ -38,8 +38,9 @@ def prepare(url: str, node_address: str | None) -> None:
         write_private(data.secret_key, secrets.token_urlsafe(50))
     panel.load_django()
     from controlpanel.cli import preparing
+    from controlpanel.keeping import upgrade
 
-    preparing.migrate()
+    upgrade.run(lambda line: click.echo(line, err=True))  # `up` holds standard output back until it has started
     preparing.check_redis()
     preparing.register_node(LOCAL_NODE, node_address)
     if token := preparing.first_admin():

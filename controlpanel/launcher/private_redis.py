@@ -10,6 +10,8 @@ from pathlib import Path
 from controlpanel.errors import Refused
 from controlpanel.paths import DataDir
 
+_INSTALLED = "valkey/bin/valkey-server"
+
 
 def command(data: DataDir) -> list[str]:
     options = {
@@ -23,7 +25,8 @@ def command(data: DataDir) -> list[str]:
         "hz": "2",
         "client-output-buffer-limit": "normal 128mb 0 0",  # a node could ask and never read
     }
-    return [_program(data), *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+    program = find_program(data) or _install(data)
+    return [program, *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
 
 
 def log_path(data: DataDir) -> Path:
@@ -41,16 +44,18 @@ def _has_acls(program: str) -> bool:
     return not said or (int(said[1]), int(said[2])) >= (6, 2)
 
 
-def _program(data: DataDir) -> str:
-    prefix = data.tools / "valkey"
-    installed = prefix / "bin" / "valkey-server"
+def find_program(data: DataDir) -> str | None:
     for found in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
         if _has_acls(found):
             return found
-    if not installed.exists():
-        print("There is no Redis 6.2 or newer on PATH. Installing Valkey, a Redis, from conda-forge.", flush=True)
-        shutil.rmtree(prefix, ignore_errors=True)
-        # In a process of its own, as the installer's memory would otherwise stay with `up` for good.
-        if subprocess.run([sys.executable, "-P", "-m", "controlpanel.conda", prefix, "valkey-server"]).returncode:
-            raise Refused("Install redis-server or valkey-server yourself, or set REDIS_URL.")
-    return str(installed)
+    return str(data.tools / _INSTALLED) if (data.tools / _INSTALLED).exists() else None
+
+
+def _install(data: DataDir) -> str:
+    prefix = data.tools / "valkey"
+    print("There is no Redis 6.2 or newer on PATH. Installing Valkey, a Redis, from conda-forge.", flush=True)
+    shutil.rmtree(prefix, ignore_errors=True)
+    # In a process of its own, as the installer's memory would otherwise stay with `up` for good.
+    if subprocess.run([sys.executable, "-P", "-m", "controlpanel.conda", prefix, "valkey-server"]).returncode:
+        raise Refused("Install redis-server or valkey-server yourself, or set REDIS_URL.")
+    return str(data.tools / _INSTALLED)

@@ -20,7 +20,7 @@ class Launcher(Foreground):
 
     def run(self, host: str, port: int, *, demo: bool) -> None:
         environment.public_url()
-        if (self.data.node / "link.json").exists():
+        if self.data.is_of_a_node:
             raise Refused(f"{self.data.root} belongs to a node. `llamayard node run` starts that.")
         with self.in_charge(), listener.listen(host, port) as web_port, contextlib.suppress(Interrupted):
             environment.assume_pod_url(web_port.getsockname()[1])

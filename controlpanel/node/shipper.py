@@ -13,7 +13,7 @@ from uuid import UUID
 
 from redis import Redis, RedisError
 
-from controlpanel.logfile import LogFile
+from controlpanel.logfile import KEPT_BYTES, LogFile
 from controlpanel.node.supervisor import Supervisor
 from controlpanel.protocol import LOG_CHUNK_BYTES, LOG_STREAM_LENGTH, NodeKeys
 
@@ -50,6 +50,9 @@ class Shipper:
     def ship(self, logs: Mapping[UUID, LogFile]) -> None:
         now = time.monotonic()
         sizes = {run: log.size for run, log in logs.items()}
+        for run, size in sizes.items():
+            if size > KEPT_BYTES:  # before Redis is asked, so that it holds for a node that is cut off
+                logs[run].trim(KEPT_BYTES)
         behind = any(run not in self.cursors or size > self.cursors[run].held for run, size in sizes.items())
         if not behind and (not sizes or now - self.asked_at < 5):  # a restored panel may hold less than it did
             return
@@ -75,14 +78,13 @@ class Shipper:
         offsets = cast("dict[bytes, bytes]", self.redis.hgetall(self.keys.offsets))
         self.asked_at = now
         earlier, self.cursors = self.cursors, {}
-        for run, log in logs.items():
+        for run in logs:
             if (told := offsets.get(str(run).encode())) is None:
                 continue
             held = int(told)
             cursor = self.cursors[run] = earlier.get(run) or _Cursor(held, held, now)
             if held > cursor.held:
                 cursor.sent, cursor.since = max(cursor.sent, held), now
-                log.trim()
             elif held < cursor.held or cursor.sent == held or now - cursor.since > RESEND_AFTER:
                 cursor.sent, cursor.since = held, now
             cursor.held = held

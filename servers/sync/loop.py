@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from uuid import UUID
 
 from channels.layers import get_channel_layer
+from django.contrib.sessions.backends.db import SessionStore
 from django.db import DataError, IntegrityError, connection
 from django.db import Error as DatabaseError
 from kombu.exceptions import OperationalError as BrokerError
@@ -101,6 +102,7 @@ class Sync:
         if time.monotonic() >= self.next_cap:
             self.next_cap = time.monotonic() + CAP_LOGS_EVERY
             logs.enforce_cap()
+            SessionStore.clear_expired()
         self.redis.set(SYNC_HEARTBEAT, str(self.panel), ex=3 * SWEEP_EVERY)
 
     def _issue_manifests(self) -> None:

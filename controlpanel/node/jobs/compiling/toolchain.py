@@ -118,6 +118,12 @@ def _disk_gaps(backend: Backend, hardware: Hardware) -> Iterator[Gap]:
 
 
 def _gaps(tools: Toolchain, backend: Backend, hardware: Hardware) -> Iterator[Gap]:
+    yield from basic_gaps(tools)
+    yield from _backend_gaps(tools, backend, hardware)
+
+
+def basic_gaps(tools: Toolchain) -> Iterator[Gap]:
+    """What a build for any back end would lack."""
     if tools.ask(tools.find("git"), "--version") is None:
         yield Gap("git", ("git",))
     said = re.search(r"([0-9]+)\.([0-9]+)", tools.ask(tools.find("cmake"), "--version") or "")
@@ -127,7 +133,6 @@ def _gaps(tools: Toolchain, backend: Backend, hardware: Hardware) -> Iterator[Ga
         yield Gap("ninja or make", ("ninja",))
     if tools.ask(tools.compiler, "-std=c++17", "-x", "c++", "-", "-o", os.devnull, given=_PROBE) is None:
         yield Gap("a C++17 compiler", ("c-compiler", "cxx-compiler"))
-    yield from _backend_gaps(tools, backend, hardware)
 
 
 def _backend_gaps(tools: Toolchain, backend: Backend, hardware: Hardware) -> Iterator[Gap]:
