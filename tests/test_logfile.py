@@ -1,9 +1,14 @@
+import uuid
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from redis import Redis, RedisError
 
 from controlpanel import logfile
 from controlpanel.logfile import LogFile
+from controlpanel.node import shipper
+from controlpanel.protocol import NodeKeys
 from controlpanel.units import MIB
 
 TEXT = st.text("ab\né€😀", max_size=200)
@@ -65,3 +70,12 @@ def test_trimming_frees_the_head_and_keeps_the_offsets(log):
     assert log.path.stat().st_blocks * 512 < 3 * MIB
     assert log.after(5 * MIB).text == "the end\n"
     assert log.before(log.first).text == ""
+
+
+def test_a_node_that_is_cut_off_still_trims_its_logs(log, monkeypatch, tmp_path):
+    monkeypatch.setattr(shipper, "KEPT_BYTES", MIB)
+    log.append(b"x" * 3 * MIB)
+    gone = Redis(unix_socket_path=str(tmp_path / "gone"), retry=None)
+    with pytest.raises(RedisError):
+        shipper.Shipper(gone, NodeKeys("far"), None).ship({uuid.uuid4(): log})
+    assert log.first == 2 * MIB

@@ -13,6 +13,14 @@ from controlpanel.paths import DataDir
 _file = click.argument("file", type=click.Path(path_type=Path, readable=False))
 
 
+def _load_django() -> None:
+    """Closing makes SQLite one file again, unless the panel has it open."""
+    panel.load_django()
+    from django.db import connection
+
+    click.get_current_context().call_on_close(connection.close)
+
+
 @click.command()
 @_file
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
@@ -20,14 +28,14 @@ def backup(file: Path, overwrite: bool) -> None:
     """Write everything but models and builds to one file. The panel may be running."""
     panel.demand_one()
     target = _target(file, overwrite)
-    panel.load_django()
+    _load_django()
     from controlpanel.keeping import backup as writing
     from controlpanel.keeping import database, schema
 
-    if not database.is_absent():
-        database.connect()
     if damage := database.damage():
         raise Refused(f"No backup was written, as {database.title()} is damaged: {damage}. Run `llamayard doctor`.")
+    if not database.is_absent():
+        database.connect()
     if schema.FIRST not in schema.applied():
         raise Refused(f"There is no panel's data in {database.title()}. Is DATABASE_URL as the panel has it?")
     manifest = writing.write(target)
@@ -59,7 +67,7 @@ def restore(file: Path, overwrite: bool) -> None:
     from controlpanel.keeping import archive
 
     with archive.opened(file) as source:
-        panel.load_django()
+        _load_django()
         from controlpanel.keeping import database
         from controlpanel.keeping import restore as restoring
 
@@ -77,7 +85,7 @@ def doctor(as_json: bool) -> None:
     from controlpanel.doctor.finding import Level
 
     findings = []
-    for finding in examine(DataDir.current(), panel.load_django):
+    for finding in examine(DataDir.current(), _load_django):
         findings.append(finding)
         if not as_json:
             colour = {Level.WARNING: "yellow", Level.ERROR: "red"}.get(finding.level)

@@ -60,7 +60,6 @@ def nodes(data: DataDir) -> Iterator[Finding]:
         return
     for node in Node.objects.select_related("status", "link"):
         problem = (hasattr(node, "status") and node.status.problem) or (node.is_linked and node.link.trouble)
-        there = f"Run `llamayard doctor` on {node}."
         if node.name == LOCAL_NODE and (problem or not node.is_online):
             yield error("nodes", f"{node} is {node.state}. {problem or ''}".strip(), processes.RESTART)
         elif not node.is_online:
@@ -68,8 +67,8 @@ def nodes(data: DataDir) -> Iterator[Finding]:
                 f"Run `llamayard node run` there. If the machine has gone, run `llamayard node remove {node}` here."
             )
             yield warning("nodes", f"{node} is offline. {problem or ''}".strip(), remedy)
-        elif problem := problem or (node.name != LOCAL_NODE and node.hardware and node.hardware.gpu_problem):
-            yield error("nodes", f"{node}: {problem}", there)
+        elif fault := problem or (node.name != LOCAL_NODE and node.hardware and node.hardware.gpu_problem):
+            yield error("nodes", f"{node}: {fault}", f"Run `llamayard doctor` on {node}.")
         elif strays := [stray.name or stray.kind for stray in node.strays]:
             said = f"{node} runs {', '.join(strays)}, of which the panel has no record."
             yield warning("nodes", said, f"Stop that on the page {_page(node)}")

@@ -23,29 +23,24 @@ def examine(data: DataDir, load_django: Callable[[], None]) -> Iterator[Finding]
 
 
 def _of_the_panel(data: DataDir) -> Iterator[Finding]:
-    from django.db import connection
-
     from controlpanel.doctor import contents, storage
 
     yield from _check("redis", _patiently(processes.redis, data))
     if data.secret_key.exists():
         yield from _check("processes", _patiently(processes.of_a_panel, data))
-    try:
-        if not (yield from _check("database", storage.health(data))):
-            return
-        if storage.is_empty():
-            yield warning(
-                "database",
-                "No panel has been started here yet.",
-                "`llamayard up` starts one. For one that exists, set LLAMAYARD_DATA_DIR and DATABASE_URL as it does.",
-            )
-            return
-        yield from _check("migrations", storage.migrations(data))
-        if storage.is_current():
-            for name, check in contents.CHECKS.items():
-                yield from _check(name, _patiently(check, data) if name == "nodes" else check(data))
-    finally:
-        connection.close()
+    if not (yield from _check("database", storage.health(data))):
+        return
+    if storage.is_empty():
+        yield warning(
+            "database",
+            "No panel has been started here yet.",
+            "`llamayard up` starts one. For one that exists, set LLAMAYARD_DATA_DIR and DATABASE_URL as it does.",
+        )
+        return
+    yield from _check("migrations", storage.migrations(data))
+    if storage.is_current():
+        for name, check in contents.CHECKS.items():
+            yield from _check(name, _patiently(check, data) if name == "nodes" else check(data))
 
 
 def _patiently(check: Callable[[DataDir], Iterator[Finding]], data: DataDir) -> Iterator[Finding]:

@@ -38,7 +38,8 @@ def _as_text(value: object) -> str:
 
 def dump(table: str, file: IO[bytes]) -> Table:
     with connection.cursor() as cursor:
-        columns = [column.name for column in connection.introspection.get_table_description(cursor, table)]
+        cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)} LIMIT 0")
+        columns = [column[0] for column in cursor.description]
     encode, count = json.JSONEncoder(default=_as_text, separators=(",", ":")).encode, 0
     with database.reading(table, columns) as rows:
         for row in rows:

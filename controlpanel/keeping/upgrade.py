@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from django.conf import settings
 from django.db import Error
+from django.db.migrations.exceptions import InconsistentMigrationHistory
 
 from controlpanel.errors import Refused
 from controlpanel.keeping import archive, backup, database, schema
@@ -40,5 +41,5 @@ def run(say: Callable[[str], None]) -> None:
     try:
         with database.all_or_nothing():
             schema.bring_forward()
-    except Error as error:
+    except (Error, InconsistentMigrationHistory) as error:
         raise Refused(f"The database could not be migrated, and is as it was: {database.cause(error)}.") from error

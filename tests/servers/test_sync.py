@@ -5,9 +5,12 @@ import itertools
 import json
 import os
 import uuid
+from datetime import timedelta
 
 import pytest
 from django.conf import settings as django_settings
+from django.contrib.sessions.models import Session
+from django.utils import timezone
 
 from controlpanel.protocol import AdoptSpec, BuildResult, Manifest, Report, RunReport, ScanResult, ScanSpec
 from controlpanel.units import MIB
@@ -172,6 +175,14 @@ def test_the_cap_keeps_the_newest_logs_and_every_live_one(profile, settings):
     for _ in range(2):
         logs.enforce_cap()
         assert [(log.size - log.first) // MIB for log in (newest, straddling, oldest, live)] == [4, 3, 0, 9]
+
+
+def test_samples_and_expired_logins_are_not_kept(wire):
+    for key, days in (("expired", -1), ("valid", 1)):
+        Session.objects.create(session_key=key, expire_date=timezone.now() + timedelta(days))
+    wire.report()
+    assert [session.pk for session in Session.objects.all()] == ["valid"]
+    assert 0 < wire.redis.ttl("llamayard:samples:local") <= 120
 
 
 def test_a_run_that_was_given_up_returns_as_a_stray_and_can_be_stopped(wire, profile, people):

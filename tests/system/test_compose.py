@@ -3,21 +3,18 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import psycopg
 import pytest
 
-from controlpanel import conda
-from tests.support import tools
+from tests.support import postgres, tools
 from tests.support.panel import ADMIN, LLAMAYARD, Panel, clean_environment, furnish, kill_runs, run_processes
+from tests.support.postgres import running
+from tests.support.remote import free_port
 from tests.support.waiting import is_alive, wait_for
 
-SECRETS = {"POSTGRES_PASSWORD": "postgres-secret", "REDIS_PASSWORD": "redis-secret"}
+SECRETS = {"POSTGRES_PASSWORD": postgres.PASSWORD, "REDIS_PASSWORD": "redis-secret"}
 
 
 def compose_config(*files, env=SECRETS | ADMIN):
@@ -45,42 +42,11 @@ def test_the_gpu_option_gives_the_node_the_cards():
     assert node["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        return trial.getsockname()[1]
-
-
-@contextlib.contextmanager
-def running(argv, **options):
-    with subprocess.Popen(argv, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
 @pytest.fixture
 def postgres_port():
-    programs, port, as_user = tools.need("postgresql").parent, free_port(), {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if os.geteuid() == 0:  # PostgreSQL refuses root, and another user may be unable to enter the checkout
-            os.chown(folder, 65534, 65534)
-            conda.install(conda.solve([tools.FROM_CONDA["postgresql"][0]]), folder / "programs")
-            programs, as_user = folder / "programs" / "bin", {"user": 65534, "group": 65534, "cwd": folder}
-        (folder / "password").write_text(SECRETS["POSTGRES_PASSWORD"])
-        initdb = [programs / "initdb", folder / "data", "-U", "llamayard", "-E", "UTF8", "--no-locale", "--no-sync"]
-        subprocess.run([*initdb, "-A", "scram-sha-256", "--pwfile", folder / "password"], check=True, **as_user)
-        with running(
-            [programs / "postgres", "-D", folder / "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""], **as_user
-        ):
-            wait_for(
-                lambda: subprocess.run([programs / "pg_isready", "-qh", "127.0.0.1", "-p", str(port)]).returncode == 0
-            )
-            url = f"postgres://llamayard:{SECRETS['POSTGRES_PASSWORD']}@127.0.0.1:{port}/postgres"
-            with psycopg.connect(url, autocommit=True) as connection:
-                connection.execute("CREATE DATABASE llamayard")
-            yield port
+    with postgres.server() as port:
+        postgres.new_database(port, "llamayard")
+        yield port
 
 
 class Deployment:

@@ -1,0 +1,22 @@
+import contextlib
+import sqlite3
+
+import pytest
+
+from tests import releases
+from tests.support.panel import Panel
+
+
+@pytest.fixture
+def kept(tmp_path):
+    """A panel on a copy of the newest kept data. It is never started: its webhook and its node are nobody's."""
+    return Panel(releases.copy(releases.KEPT[-1], tmp_path / "kept"))
+
+
+@pytest.fixture
+def sql(kept):
+    def run(statement, *values):
+        with contextlib.closing(sqlite3.connect(kept.data / "llamayard.sqlite3")) as database, database:
+            return database.execute(statement, values).fetchall()
+
+    return run
