@@ -80,7 +80,7 @@ def test_it_tells_working_gpus_from_a_lost_one_and_a_broken_driver(driver):
     assert next(machine.gpus()).message == "NVIDIA GeForce RTX 3090, with driver 570.86.15."
     driver.plug_in(nvml.card(0), nvml.card(1, handle=None))
     assert next(machine.gpus()).message == "The driver cannot reach GPU 1."
-    driver.set(None, init=18)
+    driver.set(None, init=nvml.LIBRARY_MISMATCH)
     assert "needs a reboot" in next(machine.gpus()).remedy
 
 

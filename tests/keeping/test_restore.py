@@ -48,7 +48,7 @@ def lose_a_row(manifest, members):
 
 
 def test_data_is_replaced_only_when_asked_and_a_failure_changes_nothing(kept, sql, tmp_path):
-    sql("UPDATE servers_profile SET name = 'newer'")
+    sql("UPDATE servers_profile SET name = 'newer' WHERE id = 1")
     (kept.data / "secret_key").write_text("another key")
     before = state(kept)
     assert "With --overwrite it is backed up" in kept.cli("restore", BACKUP, status=1)
@@ -175,7 +175,7 @@ def test_on_postgresql_a_failed_restore_changes_nothing(tmp_path, postgres_port)
     panel = on_postgresql(tmp_path / "failing", postgres_port)
     panel.cli("restore", BACKUP)
     with psycopg.connect(panel.env["DATABASE_URL"], autocommit=True) as database:
-        database.execute("UPDATE servers_profile SET name = 'newer'")
+        database.execute("UPDATE servers_profile SET name = 'newer' WHERE id = 1")
 
         def lose_a_parent(manifest, members):
             members["tables/servers_profile.jsonl"], manifest["tables"]["servers_profile"]["rows"] = b"", 0

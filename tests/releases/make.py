@@ -55,6 +55,11 @@ def use(panel, hub, folder):
     panel.cli("restart", "tiny")
     pages["/benchmarks/"] = "tiny"
 
+    admin.submit("/recipes/add/", text=panel.cli("recipe", "export", "tiny"))
+    panel.cli("recipe", "apply", "1", "--name", "twin", "--yes")
+    panel.cli("stop", "twin")
+    pages |= {"/recipes/1/": "context = 1024", "/recipes/applied/1/": "twin"}
+
     with Remote(folder / "rented").join(panel, "rented", "--price", "1.25"):
         wait_for(lambda: all(releases.tables(panel.data)[name] for name in ("watch_cost", "watch_point")))
     pages["/nodes/"] = "rented"
