@@ -7,6 +7,8 @@ from controlpanel import pod
 from controlpanel.errors import Refused
 
 HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+CONNECTIONS_VARIABLE = "LLAMAYARD_DOWNLOAD_CONNECTIONS"
+JOIN_VARIABLE = "LLAMAYARD_JOIN"
 
 
 def text(name: str, default: str = "") -> str:

@@ -12,6 +12,7 @@ from django.http import HttpRequest, QueryDict
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
+from controlpanel import units
 from controlpanel.errors import Refused
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c"))
@@ -62,10 +63,8 @@ class CountField(forms.IntegerField):
 
     def to_python(self, value: Any) -> int | None:
         text = str("" if value is None else value).translate(_INVISIBLE).strip().lower()
-        if re.fullmatch(r"[0-9]{1,3}([,_\s][0-9]{3})+", text):
-            return super().to_python(re.sub(r"\D", "", text))
-        if thousands := re.fullmatch(r"([0-9]{1,9})\s?k", text):
-            return int(thousands[1]) * 1024
+        if (count := units.read_count(text)) is not None:
+            return count
         if re.fullmatch(r"[0-9]+\.000", text):  # Django would read 8.000 as 8
             raise forms.ValidationError("Enter a whole number, with no full stop.")
         return super().to_python(text)

@@ -12,6 +12,7 @@ from controlpanel.units import GIB, KIB, MIB
 
 KEPT_BYTES = 4 * GIB
 PAGE_BYTES = 256 * KIB
+SEARCH_SECONDS = 2
 SEARCH_BLOCK = 4 * MIB
 LONGEST_MATCH = 500
 
@@ -106,11 +107,11 @@ class LogFile:
             start, data = start + skip, data[skip:]
         return _excerpt(start, data)
 
-    def search(self, needle: str, start: int = 0, *, most: int = 200, seconds: float = 2) -> Matches:
+    def search(self, needle: str, start: int = 0, *, most: int = 200) -> Matches:
         """Lines that hold `needle`, in any ASCII letter case. A long log is searched in several calls."""
         wanted = needle.encode().lower()
         found: list[Excerpt] = []
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + SEARCH_SECONDS
         start = max(start, self.first)
         while block := self.read(start, SEARCH_BLOCK):
             if len(block) == SEARCH_BLOCK and b"\n" in block:

@@ -17,6 +17,7 @@ from controlpanel.errors import Refused
 PACKAGE = Path(__file__).resolve().parent
 LOCAL_NODE = "local"  # the one whose folder is in the panel's own
 MODELS_VARIABLE = "LLAMAYARD_MODELS_DIR"
+MEMBERSHIP = "link.json"  # in the folder of a node that has joined a panel
 MOUNTS = Path("/proc/self/mounts")
 LONGEST_SOCKET_FOLDER = 85  # a socket's whole path has 104 bytes on macOS and 108 on Linux
 
@@ -48,7 +49,8 @@ class DataDir:
         if chosen:
             return cls(Path(chosen).expanduser().resolve())
         usual = platformdirs.user_data_path("llamayard")
-        return cls(pod.VOLUME / "llamayard" if pod.own_id() and pod.VOLUME.is_dir() and not usual.exists() else usual)
+        is_on_pod = pod.own_id() and pod.VOLUME.is_dir() and not usual.exists()
+        return cls((pod.VOLUME / "llamayard" if is_on_pod else usual).resolve())
 
     @property
     def is_on_network(self) -> bool:
@@ -98,7 +100,7 @@ class DataDir:
     @property
     def is_of_a_node(self) -> bool:
         """One that has joined a panel on another machine."""
-        return (self.node / "link.json").exists()
+        return (self.node / MEMBERSHIP).exists()
 
     @property
     def runtime(self) -> Path:

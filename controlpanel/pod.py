@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from controlpanel.files import nearest_existing
+
 VOLUME = Path("/workspace")  # all else is wiped when the pod stops
 
 
@@ -28,8 +30,7 @@ def exposed_port(url: str) -> int | None:
 
 
 def is_on_container_disk(folder: Path) -> bool:
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
-    return bool(own_id()) and existing.stat().st_dev == Path("/").stat().st_dev
+    return bool(own_id()) and nearest_existing(folder).stat().st_dev == Path("/").stat().st_dev
 
 
 def warning(folder: object) -> str:

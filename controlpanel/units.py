@@ -46,17 +46,20 @@ def duration(seconds: float) -> str:
 
 def read_size(text: str) -> int:
     """`50M`, `50 MB/s` and `1.5GiB`. All are binary, as in aria2 and curl. A bare number is bytes."""
-    said = re.fullmatch(r"([0-9]{1,15}(?:[.,][0-9]{1,9})?)\s*(?:([kmgt])i?)?b?(?:/s)?", text.strip().lower())
+    plain = re.sub(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))", "", text.strip().lower())  # 24,576 MiB, but 1,5 GiB
+    said = re.fullmatch(r"([0-9]{1,15}(?:[.,][0-9]{1,9})?)\s*(?:([kmgt])i?)?b?(?:/s)?", plain)
     if not said:
         raise Refused(f"{text[:40]!r} is not a size. Give one such as 50M or 24GiB.")
     return int(float(said[1].replace(",", ".")) * 1024 ** " kmgt".index(said[2] or " "))
 
 
-def as_text_cell(value: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return round(value, 4) if isinstance(value, float) else value
+def read_count(text: str) -> int | None:
+    """32768, 32,768 and 32k alike. None for anything else."""
+    text = text.strip().lower()
+    if re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}([,_\s][0-9]{3}){1,5}", text):
+        return int(re.sub(r"\D", "", text))
+    thousands = re.fullmatch(r"([0-9]{1,9})\s?k", text)
+    return int(thousands[1]) * 1024 if thousands else None
 
 
 def round_up(value: float) -> float:

@@ -15,7 +15,8 @@ from controlpanel.errors import Refused
 from controlpanel.hub import web
 from controlpanel.hub.offers import Role, matches, sort_out
 from controlpanel.hub.wanted import Wanted
-from controlpanel.llama.gguf import BadHeader, check_preamble
+from controlpanel.llama.gguf import check_preamble
+from controlpanel.llama.header import BadHeader
 from controlpanel.llama.names import MOST_SHARDS, parse_shard
 from controlpanel.protocol import RemoteFile
 from models_catalog.models import HubToken, Quant, Repository

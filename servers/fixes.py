@@ -55,7 +55,8 @@ def offer(profile: Profile) -> Offer | None:
     if not (run and run.diagnosis and run.revision and run.revision.content == revision.content):
         return _for_room(profile)
     diagnosis, settings = run.diagnosis, revision.settings
-    repairs = remedies(diagnosis, settings, revision.situation_now)
+    as_run = settings.changed(**revision.companion_paths) if diagnosis.cause == Cause.FILE else settings
+    repairs = remedies(diagnosis, as_run, revision.situation_now)
     fixes = [Fix(repair.label, settings.changed(**repair.changes)) for repair in repairs]
     if diagnosis.cause == Cause.FILE and (copy := _downloadable_at_fault(diagnosis, revision)):
         fixes.insert(0, Fix(f"Download the bad files of {copy.quant} again", mends=copy))
@@ -78,10 +79,10 @@ def _for_room(profile: Profile) -> Offer | None:
 
 
 def _by_swapping(profile: Profile) -> Iterator[Fix]:
-    servers = profile.revision.node.runs.servers().wanted().exclude(profile=profile)
-    yielding = list(servers.filter(profile__mode=Profile.Mode.ON_DEMAND).order_by("created_at"))
-    if yielding and (best := forecast_without(yielding, profile.revision)) and not best.is_hopeless:
-        runs = in_the_way(yielding, profile.revision)
+    others = profile.revision.node.runs.servers().live().exclude(profile=profile)
+    candidates = [*others.exclude(stop_requested_at=None), *others.yielding()]
+    has_hope = candidates and (best := forecast_without(candidates, profile.revision)) and not best.is_hopeless
+    if has_hope and (runs := [run for run in in_the_way(candidates, profile.revision) if run.is_wanted]):
         yield Fix(f"Stop {', '.join(map(str, runs))}", displaces=tuple(runs))
 
 

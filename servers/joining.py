@@ -12,8 +12,9 @@ from django.urls import reverse
 from django.utils.crypto import salted_hmac
 
 from controlpanel import pod
+from controlpanel.environment import JOIN_VARIABLE
 from controlpanel.link import DEFAULT_PORT
-from controlpanel.link.code import VARIABLE, JoinCode
+from controlpanel.link.code import JoinCode
 from servers import wheel
 from servers.models import Link
 
@@ -123,7 +124,7 @@ class Invitation:
 
     @property
     def command(self) -> str:
-        return f"{self.installation.update} && {VARIABLE}={self.code} {PROGRAM} node run"
+        return f"{self.installation.update} && {JOIN_VARIABLE}={self.code} {PROGRAM} node run"
 
     @property
     def pod_command(self) -> str:
@@ -134,7 +135,7 @@ class Invitation:
 
     @property
     def pod_variable(self) -> str:
-        return f"{VARIABLE}={self.code}"
+        return f"{JOIN_VARIABLE}={self.code}"
 
     @property
     def for_a_terminal(self) -> list[str]:

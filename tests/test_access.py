@@ -71,7 +71,7 @@ OPERATIONS = {
     Role.OPERATOR: """
         search_hub look_up forget_repository run_quant download_quant pause_copy verify_copy remove_copy create_profile
         change_profile clone_profile delete_profile preview_profile import_profiles start_profile restart_profile
-        stop_profile confirm_profile restore_revision apply_fix take_profile dismiss_alert
+        stop_profile confirm_profile restore_revision apply_fix copy_profile dismiss_alert
         benchmark_profile tune_profile take_tuning add_recipe delete_recipe outline_recipe apply_recipe
         continue_application cancel_application""",
     Role.ADMIN: """

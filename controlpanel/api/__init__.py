@@ -1,1 +1,1 @@
-"""The JSON API. It has no rule of its own: it calls the forms and the models that the pages call."""
+"""The JSON API. It calls the forms and the models that the pages call."""

@@ -11,7 +11,7 @@ from ninja.security import HttpBearer
 from pydantic import BaseModel, ConfigDict, Field
 
 from controlpanel.accounts.access import demand
-from controlpanel.accounts.models import ApiKey, Role, User, digest
+from controlpanel.accounts.models import ApiKey, Role, User
 from servers.models.profile import NAME_PATTERN
 
 Form = TypeVar("Form", bound=forms.BaseForm)
@@ -29,7 +29,7 @@ class Key(HttpBearer):
         self.role = role
 
     def authenticate(self, request: HttpRequest, token: str) -> User | None:
-        key = ApiKey.objects.usable().select_related("user").filter(digest=digest(token.strip())).first()
+        key = ApiKey.objects.matching(token).select_related("user").first()
         if key is None:
             return None
         if key.user is None:

@@ -16,7 +16,7 @@ from controlpanel.llama.settings import CacheType
 from models_catalog import headers
 from models_catalog.models import Quant
 from servers.forms import DownloadForm
-from servers.forms.plans import WishForm
+from servers.forms.plans import LARGEST_CONTEXT, LARGEST_UBATCH, MOST_RAM, MOST_SLOTS, WishForm
 from servers.models import Copy, Profile
 from servers.proposals import Proposal
 
@@ -24,10 +24,10 @@ router = Router(tags=["Models"])
 
 
 class Wish(Input):
-    context: int | None = Field(None, ge=256, le=2**24, description="Tokens for each request")
-    slots: int = Field(1, ge=1, le=64)
+    context: int | None = Field(None, ge=256, le=LARGEST_CONTEXT, description="Tokens for each request")
+    slots: int = Field(1, ge=1, le=MOST_SLOTS)
     cache: CacheType | None = None
-    ubatch: int | None = Field(None, ge=32, le=16_384)
+    ubatch: int | None = Field(None, ge=32, le=LARGEST_UBATCH)
     build: Id | None = None
 
 
@@ -36,7 +36,7 @@ class Question(Wish):
     empty: bool = Field(False, description="As if no server ran")
     card: str | None = Field(None, description=f"One of {', '.join(COMMON_CARDS)}")
     cards: int = Field(1, ge=1, le=MOST_CARDS)
-    ram: int | None = Field(None, ge=1, le=100_000, description="In GiB")
+    ram: int | None = Field(None, ge=1, le=MOST_RAM, description="In GiB")
 
 
 class Choice(Schema):

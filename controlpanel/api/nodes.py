@@ -110,9 +110,10 @@ def remove_node(request: Request, node: NodeName) -> Any:
 
 @router.get("/alerts", response=list[shapes.Alert], **VIEWER)
 @paginate(Pages)
-def list_alerts(request: Request, is_open: bool = False) -> Any:
+def list_alerts(request: Request, is_open: bool | None = None) -> Any:
     """The newest first."""
-    return (Alert.objects.open() if is_open else Alert.objects.all()).select_related("node", "dismissed_by")
+    alerts = Alert.objects.select_related("node", "dismissed_by")
+    return alerts if is_open is None else alerts.filter(ended_at__isnull=is_open)
 
 
 @router.post("/alerts/{alert_id}/dismiss", response=shapes.Alert, **OPERATOR)

@@ -137,7 +137,7 @@ class Destination(Input):
 
 
 @router.post("/profiles/{name}/copy", response={201: shapes.Profile}, **OPERATOR)
-def take_profile(request: Request, name: Name, destination: Destination) -> Any:
+def copy_profile(request: Request, name: Name, destination: Destination) -> Any:
     """To another node, for which it is planned anew."""
     form = TakeForm(destination.given | {"node": node_called(destination.node).pk}, profile_called(name))
     return Status(201, profile_called(valid(form).take(request.user)[0].name))

@@ -42,7 +42,7 @@ class Step(Schema):
 
 class Check(Schema):
     subject: str
-    verdict: outlines.Verdict
+    verdict: outlines.Outcome
     sentence: str
 
 
@@ -89,7 +89,7 @@ class Applying(Choices):
 def _entry(key: str) -> shelf.Entry:
     if entry := shelf.find(key):
         return entry
-    raise Http404
+    raise Http404("There is no such recipe.")
 
 
 def _demand_seen(outline: outlines.Outline, asked: Choices) -> None:

@@ -74,12 +74,12 @@ def read_log(request: Request, run_id: UUID, after: Offset | None = None, before
     return get_object_or_404(Run, pk=run_id).log.page(after=after, before=before)
 
 
-class Found(Schema):
+class LogMatches(Schema):
     lines: list[Excerpt]
     resume_at: int | None = Field(description="Null once the whole log has been searched")
 
 
-@router.get("/runs/{uuid:run_id}/log/search", response=Found, **VIEWER)
+@router.get("/runs/{uuid:run_id}/log/search", response=LogMatches, **VIEWER)
 def search_log(
     request: Request, run_id: UUID, q: Annotated[str, Field(min_length=1, max_length=LONGEST_SEARCH)], after: Offset = 0
 ) -> Matches:

@@ -9,7 +9,7 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_safe
 
 from controlpanel import urls as pages
-from controlpanel.accounts.models import ApiKey, digest
+from controlpanel.accounts.models import ApiKey
 from controlpanel.api.app import NO_KEY, api, problem
 
 ROOT = "api/v1/"
@@ -20,8 +20,7 @@ ROOT = "api/v1/"
 @require_safe
 def schema(request: HttpRequest) -> HttpResponse:
     """For the page that shows it, or for any good key."""
-    secret = request.headers.get("Authorization", "").strip().partition(" ")[2].strip()
-    if request.user.is_authenticated or ApiKey.objects.usable().filter(digest=digest(secret)).exists():
+    if request.user.is_authenticated or ApiKey.objects.shown_in(request.headers.get("Authorization", "")).exists():
         return JsonResponse(api.get_openapi_schema(path_prefix=f"/{ROOT}"))
     return problem(401, NO_KEY)
 

@@ -7,7 +7,8 @@ from django.utils import timezone
 
 from controlpanel.llama.settings import Settings
 from controlpanel.protocol import State
-from servers.models import LIVE, UNKNOWN, Node, Profile, Run
+from servers.models import LIVE, Node, Profile, Run
+from servers.models.run import as_shown
 
 
 class Choice(NamedTuple):
@@ -31,24 +32,16 @@ def choices(only: Profile | None = None) -> list[Choice]:
     runs = Run.objects.live().filter(**{"profile": only} if only else {}).order_by("created_at")
     live = {row[0]: row[1:] for row in runs.values_list("profile", "node", "stop_requested_at", "context_per_request")}
     last_state = Subquery(Run.objects.filter(profile=OuterRef("pk")).values("state")[:1])
-    profiles = Profile.objects.filter(**{"pk": only.pk} if only else {}).annotate(last_state=last_state)
-    fields = ("pk", "name", "mode", "is_default", "last_state", "current__values", "current__quant__trained_context")
+    told = Run.objects.that_told().filter(profile=OuterRef("pk"), revision=OuterRef("current"))
+    profiles = Profile.objects.filter(**{"pk": only.pk} if only else {})
+    rows = profiles.annotate(last_state=last_state, told=Subquery(told.values("context_per_request")[:1])).values_list(
+        "pk", "name", "mode", "is_default", "last_state", "told", "current__values", "current__quant__trained_context"
+    )
     found = []
-    for pk, name, mode, is_default, state, values, trained in profiles.values_list(*fields):
+    for pk, name, mode, is_default, state, last_told, values, trained in rows:
         node, stopped_at, context = live.get(pk, (None, None, None))
-        is_live, on_demand = state in LIVE, mode != Profile.Mode.MANUAL
-        if is_live:
-            state = UNKNOWN if node not in online else State.STOPPING if stopped_at else state
-        context = context or Settings.model_validate(values or {}).context_per_request(trained)
-        found.append(
-            Choice(
-                pk,
-                name,
-                state or State.STOPPED,
-                on_demand,
-                on_demand or (is_live and not stopped_at),
-                is_default,
-                context,
-            )
-        )
+        is_wanted, on_demand = state in LIVE and not stopped_at, mode != Profile.Mode.MANUAL
+        state = as_shown(state or State.STOPPED, is_online=node in online, is_wanted=is_wanted)
+        context = context or last_told or Settings.model_validate(values or {}).context_per_request(trained)
+        found.append(Choice(pk, name, state, on_demand, on_demand or is_wanted, is_default, context))
     return found

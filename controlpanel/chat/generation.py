@@ -20,6 +20,7 @@ from pydantic import ValidationError
 from controlpanel.accounts.models import User
 from controlpanel.chat import audience, wire
 from controlpanel.chat.chunks import LONGEST_ANSWER, Call, Chunk, Delta, Progress, Timings, explain
+from controlpanel.chat.events import read_events
 from controlpanel.chat.loans import Loan, outstanding
 from controlpanel.chat.models import Message
 from controlpanel.chat.typesetter import Typesetter
@@ -27,7 +28,6 @@ from controlpanel.errors import Refused
 from controlpanel.gateway.database import in_background
 from controlpanel.gateway.dialects import CHAT
 from controlpanel.gateway.directory import Caller
-from controlpanel.gateway.events import read_events
 from controlpanel.gateway.exchange import Exchange
 from controlpanel.gateway.switchboard import lookout
 from controlpanel.units import KIB

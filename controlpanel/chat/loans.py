@@ -44,7 +44,7 @@ class Loan:
                 raise NotRunning(refusing, borrower)
             return cls(borrower)
         wanted = Run.objects.servers().wanted()
-        yielding = list(wanted.filter(profile__mode=Profile.Mode.ON_DEMAND))
+        yielding = wanted.yielding()
         standing = list(wanted.filter(profile__in=among).exclude(profile__mode=Profile.Mode.ON_DEMAND))
         standing = [run for run in standing if not any(other.has_started(run) for other in list(outstanding))]
         displaced: set[Run] = set()
@@ -74,8 +74,8 @@ class Loan:
         were_up = Run.objects.filter(pk__in=self.standing).displaced().select_related("revision")
         displaced = {run.profile: run.revision for run in were_up if run.profile}
         started = Run.objects.wanted().filter(profile__in=self.profiles, is_on_demand=True, created_at__gte=self.since)
-        manual = Profile.Mode.MANUAL
-        surplus = started.exclude(profile__in=displaced) if displaced else started.filter(profile__mode=manual)
+        on_demand = Profile.Mode.ON_DEMAND
+        surplus = started.exclude(profile__in=displaced) if displaced else started.exclude(profile__mode=on_demand)
         surplus.stop(None, reason=f"after {self.borrower}'s comparison")
         self.borrower.via = "a comparison"
         for profile, revision in displaced.items():

@@ -74,7 +74,7 @@ class Thread:
             "skipped": self.skipped,
             "until": self.until,
             "rowCount": len(self.rows),
-            "tip": followed[-1] if followed else None,
+            "tip": self.tree.tip(self.at),
             "used": counted.context_used if counted else 0,
             "isWriting": self.is_being_written,
         }

@@ -25,20 +25,20 @@ def node() -> None:
 @click.option("--name", help="For a node that uses REDIS_URL and no link: as the panel knows it.")
 def run(join: str | None, panel_url: str, port: int | None, host: str, name: str | None) -> None:
     """Be a node. Its servers go on running when this stops."""
-    data, given = DataDir.current(), environment.text("LLAMAYARD_JOIN")
+    data, given = DataDir.current(), environment.text(environment.JOIN_VARIABLE)
     if not (join or given or panel_url or port or data.is_of_a_node):
         if not (environment.text("REDIS_URL") or panel.exists()):
             raise Refused("This machine has not joined a panel. Give --join the code from the panel's Nodes page.")
         _work(name or LOCAL_NODE)
     from controlpanel.launcher.foreground import LLAMAYARD
     from controlpanel.launcher.remote import RemoteNode
-    from controlpanel.link.code import VARIABLE, JoinCode, read_address
+    from controlpanel.link.code import JoinCode, read_address
 
     if name or (panel_url and port):
         raise Refused("A linked node gets its name from its code." if name else "Give --panel or --port, not both.")
     if join:  # or any user of the machine could read it in the list of processes
         others = [f"--host={host}", f"--panel={panel_url}", *([f"--port={port}"] if port else [])]
-        os.execve(sys.executable, [*LLAMAYARD, "node", "run", *others], os.environ | {VARIABLE: join})
+        os.execve(sys.executable, [*LLAMAYARD, "node", "run", *others], os.environ | {environment.JOIN_VARIABLE: join})
     RemoteNode(data).run(
         JoinCode.read(given) if given else None, panel_url and read_address(panel_url), host, port or 0
     )

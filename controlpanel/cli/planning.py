@@ -24,7 +24,7 @@ def plan(as_json: bool, **question: Any) -> None:
     MODEL is a GGUF file or owner/repository:QUANT, of which only the headers are read. It needs no panel. Without
     --json, it exits with 1 if the model does not fit.
     """
-    from controlpanel.node.planning import Question
+    from controlpanel.cli.standalone.planning import Question
 
     answer = Question(**question).answer()
     click.echo(json.dumps(answer.as_json(), indent=2) if as_json else "\n".join(answer.as_lines()))

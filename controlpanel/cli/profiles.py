@@ -28,7 +28,7 @@ def lint(file: BinaryIO, binary: str, name: str | None, as_json: bool) -> None:
 
     It needs no panel, and runs nothing that is in FILE. It exits with 1 if an error is left.
     """
-    from controlpanel.node.linting import check
+    from controlpanel.cli.standalone.linting import check
 
     checked = check(_read(file), binary, name)
     if as_json:

@@ -44,8 +44,9 @@ def export(profile: str) -> None:
 @click.option("--dry-run", is_flag=True, help="Only show what it would do, and whether the node suffices.")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @click.option("--install-tools", is_flag=True, help="Get missing compilers and tools from conda-forge.")
-@click.option("--force", is_flag=True, help="Go on where memory or disk is short, or build and model do not match.")
-def apply(which: str, node: str | None, name: str, dry_run: bool, yes: bool, install_tools: bool, force: bool) -> None:
+@click.option("--force", is_flag=True, help="Go on where memory or disk is short.")
+@click.option("--ignore-mismatch", is_flag=True, help="Go on where the build does not seem to know the model.")
+def apply(which: str, node: str | None, name: str, dry_run: bool, yes: bool, **choices: bool) -> None:
     """Build, download, start and check RECIPE: a file, - for standard input, or one that `recipe list` shows."""
     asked, is_privileged = {"text": _text_of(which), "node": node, "name": name}, False
     for line in panel.lines("outline", asked):
@@ -57,7 +58,7 @@ def apply(which: str, node: str | None, name: str, dry_run: bool, yes: bool, ins
         click.confirm("Apply it?", abort=True)
     elif not yes and is_privileged:
         raise Refused("Nothing was done. If you agree to the above, add --yes.")
-    panel.ask("apply", asked | {"install_tools": install_tools, "force": force})
+    panel.ask("apply", asked | choices)
 
 
 def _text_of(which: str) -> str:

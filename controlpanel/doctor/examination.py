@@ -19,7 +19,7 @@ def examine(data: DataDir, load_django: Callable[[], None]) -> Iterator[Finding]
         elif has_settings:
             yield from _of_the_panel(data)
     yield from _check("gpus", machine.gpus())
-    yield from _check("tools", machine.build_tools())
+    yield from _check("tools", machine.build_tools(data))
 
 
 def _of_the_panel(data: DataDir) -> Iterator[Finding]:

@@ -13,8 +13,7 @@ from controlpanel.errors import Refused
 from controlpanel.files import nearest_existing
 from controlpanel.node.gpus import Nvml
 from controlpanel.node.jobs.compiling import toolchain
-from controlpanel.node.jobs.downloading.transfer import CONNECTIONS_VARIABLE
-from controlpanel.paths import DataDir, models_folder
+from controlpanel.paths import MEMBERSHIP, DataDir, models_folder
 from controlpanel.units import GIB, MIB
 
 FULL_DISK, LOW_DISK = 256 * MIB, 5 * GIB
@@ -43,7 +42,7 @@ def folder(data: DataDir) -> Iterator[Finding]:
 
 
 def permissions(data: DataDir) -> Iterator[Finding]:
-    secret = [data.secret_key, data.database, data.backups, data.logs, data.node / "link.json"]
+    secret = [data.secret_key, data.database, data.backups, data.logs, data.node / MEMBERSHIP]
     present = list(filter(os.path.exists, (*secret, data.node, data.runtime, data.sockets)))
     closed = [path for path in dict.fromkeys(present) if not _may_use(path)]
     exposed = [path for path in present if path in secret and path.stat().st_mode & 0o077]
@@ -84,7 +83,7 @@ def settings(load_django: Callable[[], None] | None) -> Iterator[Finding]:
         )
         return
     try:
-        environment.number(CONNECTIONS_VARIABLE, 1)
+        environment.number(environment.CONNECTIONS_VARIABLE, 1)
         if load_django:
             broker.redis_url()
             load_django()
@@ -115,8 +114,8 @@ def gpus() -> Iterator[Finding]:
         yield ok("gpus", "NVML finds no NVIDIA GPU. If there is one, it needs its driver.")
 
 
-def build_tools() -> Iterator[Finding]:
-    if gaps := [gap.what for gap in toolchain.basic_gaps(toolchain.Toolchain(dict(os.environ)))]:
+def build_tools(data: DataDir) -> Iterator[Finding]:
+    if gaps := [gap.what for gap in toolchain.basic_gaps(toolchain.with_all_installed(data.node))]:
         yield warning(
             "tools",
             f"To compile llama.cpp, this machine lacks {'; '.join(gaps)}.",

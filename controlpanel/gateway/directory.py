@@ -13,7 +13,7 @@ from yarl import URL
 
 from controlpanel.accounts.models import ApiKey, User, digest
 from controlpanel.gateway.errors import ApiError
-from controlpanel.protocol import Kind, State
+from controlpanel.protocol import State
 from servers.models import Link, Profile, Run
 
 MOST_NAMED = 50  # models, in an error
@@ -69,7 +69,7 @@ class Server:
     is_online: bool = True
     node: int | None = None
     link: str = ""  # its node's name, if that is the way to it
-    is_shirked: bool = False  # its node is draining
+    node_is_draining: bool = False
 
     @classmethod
     def of(cls, run: Run, host: str | None) -> Self:
@@ -114,14 +114,14 @@ class Directory:
         self,
         entries: Sequence[Entry] = (),
         callers: Mapping[str, Caller] = {},
-        draining: Iterable[UUID] = (),
+        finishing: Iterable[UUID] = (),
         links: Mapping[str, Terms] = {},
     ) -> None:
         self.entries = entries
         self.links = links  # by the node's name
         self.callers = callers  # by the digest of their keys
         self.keys = {caller.key: caller for caller in callers.values()}
-        self.draining = frozenset(draining)
+        self.finishing = frozenset(finishing)  # their last answers, before they stop
         self.servers = {entry.server.run: entry for entry in entries if entry.server}
         shared = defaultdict(list)
         for entry in entries:
@@ -147,7 +147,7 @@ class Directory:
             for run in runs
             if run.is_wanted and (run.state == State.RUNNING or not (run.node.is_long_silent or run.node_id in held))
         }
-        measured = set(Run.objects.live().filter(kind=Kind.BENCH).values_list(KT("spec__subjects__0__live"), flat=True))
+        measured = Run.objects.being_measured()
         return cls(
             [
                 Entry.of(profile, servers.get(profile.pk), measured)

@@ -176,7 +176,7 @@ class Dispatcher:
             return None
         ready = [server for server in ticket.servers if server.url]
         heard_from = [server for server in ready if server.is_online] or ready
-        willing = [server for server in heard_from if not server.is_shirked] or heard_from
+        willing = [server for server in heard_from if not server.node_is_draining] or heard_from
         free = [server for server in willing if self._has_room(server, ticket, now)]
         if len(free) < 2:
             return free[0] if free else None

@@ -51,12 +51,11 @@ class Listed:
 
     @property
     def chats(self) -> bool:
-        extra = (word for profile in self.profiles for word in profile.revision.settings.extra)
-        return not any(word.startswith(("--embedding", "--rerank")) for word in extra)
+        return all(profile.serving_revision.settings.is_for_chat for profile in self.profiles)
 
     @property
     def sees_images(self) -> bool:
-        return all(profile.revision.settings.projector for profile in self.profiles)
+        return all(profile.serving_revision.settings.projector for profile in self.profiles)
 
     @property
     def reasons(self) -> bool:

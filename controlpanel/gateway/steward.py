@@ -62,12 +62,12 @@ class Steward:
 
     async def _watch_drains(self) -> None:
         """The dispatcher has seen the same directory, so a server that is empty now stays empty."""
-        for run in self.directory.draining:
+        for run in self.directory.finishing:
             names = names_of(self.dispatcher.served_by(run))
             if names != self.answering.get(run):
                 await in_background(_note_drain, run, names)
                 self.answering[run] = names
-        self.answering = {run: names for run, names in self.answering.items() if run in self.directory.draining}
+        self.answering = {run: names for run, names in self.answering.items() if run in self.directory.finishing}
 
     async def _meet_demand(self) -> None:
         claims: dict[UUID, float] = {}
@@ -96,8 +96,12 @@ class Steward:
     async def _summons_for(self, ticket: Ticket) -> demand.Summons:
         profiles, dispatcher = tuple(entry.pk for entry in ticket.entries), self.dispatcher
         if (asked := (profiles, ticket.lent)) not in self.summonses:
-            yielding = [run for run, entry in self.directory.servers.items() if entry.yields or entry.pk in ticket.lent]
-            yielding.sort(key=lambda run: (dispatcher.is_in_use(run), dispatcher.traffic[run].used_at))
+            servers = self.directory.servers
+            yielding = [run for run, entry in servers.items() if entry.yields or entry.pk in ticket.lent]
+            # A lent one goes last, as its loan has foretold.
+            yielding.sort(
+                key=lambda run: (not servers[run].yields, dispatcher.is_in_use(run), dispatcher.traffic[run].used_at)
+            )
             asked_at = timezone.now() - timedelta(seconds=time.monotonic() - ticket.arrived)
             self.summonses[asked] = await in_background(demand.summon, profiles, yielding, asked_at, ticket.lent)
         return self.summonses[asked]

@@ -52,7 +52,9 @@ def read_wanted(text: str) -> Wanted | None:
         return Wanted(spaced[1], tag=spaced[2])
     if in_python := re.search(rf"""_download\(\s*(?:repo_id\s*=\s*)?["']({REPOSITORY})["']""", whole):
         patterns = re.search(r"(?:allow_patterns|filename)\s*=\s*(\[[^\]]*\]|\S+)", whole)
-        return Wanted(in_python[1], include=tuple(re.findall(r"""["']([^"']+)["']""", patterns[1] if patterns else "")))
+        include = tuple(re.findall(r"""["']([^"']+)["']""", patterns[1] if patterns else ""))
+        revision = re.search(r"""\brevision\s*=\s*["']([^"']+)""", whole)
+        return Wanted(in_python[1], revision[1] if revision else "", include=include)
     found = list(filter(None, map(_from_command, shell.read(text).commands))) if "/" in whole else []
     if not found and re.search(r"hf_[A-Za-z0-9]{20}", whole):
         raise Refused("That has a token in it, and names no model. It was not searched for.")
@@ -126,4 +128,5 @@ def _from_hf_download(words: list[str]) -> Wanted:
     if not given[""] or not (found := _from_word(given[""][0])) or not found.repository:
         raise Refused("That download line names no repository, such as owner/name, before its patterns.")
     include = (*found.include, *given[""][1:], *given["--include"])
-    return Wanted(found.repository, "".join(given["--revision"][-1:]), found.tag, include, tuple(given["--exclude"]))
+    revision = "".join(given["--revision"][-1:]) or found.revision
+    return Wanted(found.repository, revision, found.tag, include, tuple(given["--exclude"]))

@@ -7,7 +7,6 @@ logs/ID.log         each log, from the first byte that is still kept
 """
 
 import contextlib
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -74,10 +73,6 @@ def own_release() -> str:
     return version("llamayard")
 
 
-def _rank(release: str) -> list[int]:
-    return [int(number) for number in re.split(r"[^0-9.]", release)[0].split(".") if number]
-
-
 class Archive:
     """A backup that is open for reading."""
 
@@ -97,7 +92,7 @@ class Archive:
         text = self.read(MANIFEST)
         try:
             label = Label.model_validate_json(text)
-            if label.format > FORMAT or _rank(label.release) > _rank(own_release()):
+            if label.format > FORMAT:  # not by its release: the backup before an upgrade is written by the newer one
                 raise self.too_new(f"release {label.release}, format {label.format}")
             return Manifest.model_validate_json(text)
         except ValidationError as error:

@@ -3,11 +3,12 @@
 import contextlib
 
 from controlpanel import pod
+from controlpanel.environment import JOIN_VARIABLE
 from controlpanel.errors import Refused
 from controlpanel.launcher import listener
 from controlpanel.launcher.foreground import LLAMAYARD, Foreground, Interrupted
 from controlpanel.launcher.services import Service
-from controlpanel.link.code import VARIABLE, JoinCode
+from controlpanel.link.code import JoinCode
 from controlpanel.node.membership import Membership
 
 
@@ -22,7 +23,7 @@ class RemoteNode(Foreground):
             )
         with self.in_charge(), contextlib.ExitStack() as held, contextlib.suppress(Interrupted):
             membership = Membership.settle(self.data.node, code, panel_url, port)
-            env = {name: value for name, value in self.env.items() if name not in (VARIABLE, "REDIS_URL")}
+            env = {name: value for name, value in self.env.items() if name not in (JOIN_VARIABLE, "REDIS_URL")}
             link, how = Service([*LLAMAYARD, "node", "link"], env), f"It dials {membership.dials}"
             if port := membership.listens_on:
                 descriptor = held.enter_context(listener.listen(host, port)).fileno()

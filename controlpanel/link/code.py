@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 
 from controlpanel.errors import Refused
 
-VARIABLE = "LLAMAYARD_JOIN"
 PREFIX = "lyj1-"
 LONGEST = 4000
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from controlpanel import units
-from controlpanel.llama import fitting, placement
+from controlpanel.llama import fitting, reliefs
 from controlpanel.llama.command import CARDS
 from controlpanel.llama.findings import Finding, Repair, Situation, error, info, warning, worst_first
 from controlpanel.llama.mistakes import emptying, mistakes
-from controlpanel.llama.settings import Settings
+from controlpanel.llama.settings import USUAL_BATCH, USUAL_SLOTS, Settings
 from controlpanel.llama.spelling import FOR_GPUS, flag_of, written
 
 AGENTS_NEED, AGENTS_LIKE = 16_384, 32_768
@@ -28,10 +28,15 @@ def _context(settings: Settings, situation: Situation) -> Iterator[Finding]:
         return
     trained, shares = situation.trained_context, settings.context_shares
     asked = settings.context_per_request(None) or 0
-    useful = (trained or 0) * (settings.slots or 4)  # with no --parallel, four slots share the context
+    useful = (trained or 0) * (settings.slots or USUAL_SLOTS)  # with no --parallel, four slots share the context
     is_excess = asked > (trained or 0) + 256 if shares == settings.slots else settings.context > useful
-    if trained and is_excess and settings.rope_scaling != "yarn":
-        is_capped = situation.context_per_request(settings) != asked
+    is_capped = situation.context_per_request(settings) != asked
+    if trained and is_excess and settings.rope_scaling == "yarn":
+        if is_capped:
+            way_out = f"--override-kv ARCHITECTURE.context_length=int:{asked}"
+            message = f"Even with YaRN, this build gives a request only the trained {trained:,} tokens. Add {way_out}."
+            yield warning("--ctx-size", message)
+    elif trained and is_excess:
         result = "this build gives a request no more, and the memory for the rest is wasted"
         result = result if is_capped else "its answers fall apart past that"
         message = f"{asked:,} tokens a request is more than the {trained:,} that the model was trained for: {result}."
@@ -106,7 +111,7 @@ def _split(settings: Settings, situation: Situation) -> Iterator[Finding]:
         repair = Repair(f"Write it as {written(simplest)}", settings.with_split(simplest)) if same else None
         message = f"{flag} is proportions, not gigabytes{same}. Lowering all of it frees no memory."
         yield (warning if same else info)(flag, message, repair)
-    cards = placement.cards_in_use(settings, situation)
+    cards = reliefs.cards_in_use(settings, situation)
     if not split or not cards or len(split) == len(cards):
         return
     counts = f"The split has {len(split)} value{'s' * (len(split) > 1)}, for {len(cards)} GPU{'s' * (len(cards) > 1)}."
@@ -114,7 +119,7 @@ def _split(settings: Settings, situation: Situation) -> Iterator[Finding]:
     if len(split) < len(cards):
         yield warning(flag, f"{counts} The other cards get nothing.", by_memory)
     else:
-        has_more = len(placement.cards_in_use(Settings(), situation)) >= len(split)
+        has_more = len(reliefs.cards_in_use(Settings(), situation)) >= len(split)
         trimmed = Repair(f"Use {written(split[: len(cards)])}", settings.with_split(split[: len(cards)]))
         yield warning(flag, f"{counts} The rest are ignored.", _all_cards(settings) if has_more else trimmed, by_memory)
 
@@ -141,7 +146,7 @@ def _experts(settings: Settings, situation: Situation) -> Iterator[Finding]:
             message += f": {model.expert_bytes / model.size:.0%} of this model. The GPUs get {rest} of weights in all"
         else:
             message += ", and they are nearly all of such a model. The GPUs stay almost empty"
-        yield warning("--cpu-moe", f"{message}.", placement.left_to_llama(settings, situation.flags))
+        yield warning("--cpu-moe", f"{message}.", reliefs.left_to_llama(settings, situation.flags))
 
 
 def _threads(settings: Settings, situation: Situation) -> Iterator[Finding]:
@@ -153,7 +158,7 @@ def _threads(settings: Settings, situation: Situation) -> Iterator[Finding]:
 
 
 def _batches(settings: Settings, situation: Situation) -> Iterator[Finding]:
-    batch = settings.batch or 2048
+    batch = settings.batch or USUAL_BATCH
     if settings.ubatch and settings.ubatch > batch:
         message = f"A micro-batch is never larger than the batch, so {settings.ubatch:,} is cut to {batch:,}."
         yield warning("--ubatch-size", message, Repair("Raise the batch to match", {"batch": settings.ubatch}))

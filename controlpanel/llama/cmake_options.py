@@ -9,7 +9,7 @@ from controlpanel.protocol import Backend
 
 MOST_OPTIONS = 100
 OPTION = re.compile(r"(?:-D)?(?P<name>[A-Za-z_]\w*)(?P<type>:[A-Za-z]+)?=(?P<value>[^\x00-\x1f]{0,2000})")
-SWITCH_OF = {
+OPTION_OF = {
     Backend.CUDA: "GGML_CUDA",
     Backend.VULKAN: "GGML_VULKAN",
     Backend.HIP: "GGML_HIP",
@@ -24,6 +24,7 @@ _RENAMED = {
     "LLAMA_SERVER": "LLAMA_BUILD_SERVER",
 }
 _MOVED_TO_GGML = re.compile(r"LLAMA_(?=CUDA|METAL|VULKAN|HIP_|NATIVE$|AVX|FMA$|F16C$|BLAS|RPC$|SYCL|LTO$|ACCELERATE$)")
+_INSTALLERS = {"apt", "apt-get", "dnf", "yum", "brew", "pip"}
 _PANELS_CHOICE = ("-B", "-S", "-G", "-j", "--parallel", "--config", "--target", "-t", "--build", "--clean-first")
 
 
@@ -43,7 +44,7 @@ def read_options(text: str, backend: Backend) -> Options:
         if name != option["name"]:
             notes.append(f"{option['name']} is obsolete. It was read as {name}.")
         given[name] = option
-    for named, switch in SWITCH_OF.items():
+    for named, switch in OPTION_OF.items():
         if switch not in given:
             continue
         is_on = given.pop(switch)["value"].upper() not in ("", "0", "OFF", "FALSE", "NO", "N")
@@ -63,7 +64,7 @@ def _options_in(text: str, notes: list[str]) -> list[re.Match[str]]:
     found = []
     lines = re.sub(r";[ \t]*(?=(?:cd|cmake|make|mkdir)\b)", "\n", text)
     for command in shell.read(lines, separators="&|").commands:  # other semicolons join CMake's lists
-        if command[0] in ("cd", "mkdir", "git", "rm", "cp"):
+        if command[0] in ("cd", "mkdir", "git", "rm", "cp") or _INSTALLERS.intersection(command[:2]):
             continue
         if "make" in command:
             notes.append("llama.cpp is no longer built with make. Its variables were read as CMake options.")

@@ -32,13 +32,14 @@ PLANNED = (
 # The settings that were chosen for one machine's cards and cores.
 OF_THE_MACHINE = (
     *(*planner.PLACING, "gpus", "tensor_split", "split_mode", "main_gpu", "devices"),
-    *("threads", "threads_batch", "numa"),
+    *("threads", "threads_batch", "numa", "no_mmap"),
 )
 
 
 def for_any_machine(settings: Settings) -> Settings:
     env = {name: value for name, value in settings.env.items() if not name.endswith("_VISIBLE_DEVICES")}
-    return settings.changed(**Settings.defaults(*OF_THE_MACHINE), env=env)
+    extra = tuple(word for word in settings.extra if word != planner.NO_OP_OFFLOAD)
+    return settings.changed(**Settings.defaults(*OF_THE_MACHINE), env=env, extra=extra)
 
 
 @dataclass(frozen=True)
@@ -161,10 +162,14 @@ class Replanning:
         return _plan(*self._question)
 
     @property
+    def closest(self) -> Settings:
+        """Whether or not that fits."""
+        return self.settings.changed(**{name: getattr(self.plan.settings, name) for name in PLANNED})
+
+    @property
     def planned(self) -> Settings:
         """As they are, if nothing fits."""
-        repair = self.repair()
-        return self.settings.changed(**repair.changes) if repair else self.settings
+        return self.closest if self.plan.fits else self.settings
 
     @property
     def choices(self) -> tuple[Choice, ...]:

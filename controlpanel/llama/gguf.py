@@ -14,8 +14,6 @@ from typing import Protocol
 from controlpanel.llama.header import BadHeader, Header, Scalar, Tensor, Value
 from controlpanel.units import MIB
 
-__all__ = ["BadHeader", "Header", "Tensor", "read_header"]
-
 MAX_HEADER_BYTES = 64 * MIB
 MAX_ENTRIES = 100_000  # of metadata, and of tensors
 MAX_ARRAY_LENGTH = 4_000_000

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from controlpanel.llama.allowed import OWNED_FLAGS, why_not_variable
 from controlpanel.llama.findings import Finding, Level, Repair, error
 from controlpanel.llama.flags import Flags, is_flag, normalise
-from controlpanel.llama.settings import Settings, complaints
+from controlpanel.llama.settings import UNQUANTISED, Settings, complaints
 from controlpanel.llama.spelling import (
     COMPANIONS,
     FLASH_ATTENTION,
@@ -29,7 +29,6 @@ from controlpanel.llama.spelling import (
 )
 
 MOST_SHOWN = 30
-UNQUANTISED = (None, "f32", "f16", "bf16")
 
 
 def mistakes(settings: Settings, flags: Flags) -> list[Finding]:

@@ -1,12 +1,16 @@
 """The changes to a profile's settings that get past a diagnosed failure, the best first."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from controlpanel.llama import fitting, placement
+from controlpanel.errors import Refused
+from controlpanel.llama import fitting, reliefs
 from controlpanel.llama.diagnosis import is_host
-from controlpanel.llama.findings import Repair, Situation
-from controlpanel.llama.mistakes import UNQUANTISED, emptying
-from controlpanel.llama.settings import Settings
+from controlpanel.llama.findings import Repair, Situation, Weights
+from controlpanel.llama.memory.choices import HALVING
+from controlpanel.llama.memory.estimate import Load
+from controlpanel.llama.mistakes import emptying
+from controlpanel.llama.settings import CELLS, UNQUANTISED, USUAL_SLOTS, Settings
 from controlpanel.llama.spelling import LOADING, PATHS, flat, grouped, spell_extra, spell_fields
 from controlpanel.protocol import Cause, Diagnosis
 
@@ -36,18 +40,21 @@ def remedies(diagnosis: Diagnosis, settings: Settings, situation: Situation) -> 
         case Cause.LOCK_LIMIT:
             found += [emptying("Do not lock the weights", "lock_in_ram")]
         case Cause.WEIGHTS if on_gpu:
-            found += placement.reliefs(settings, situation, room)
+            found += reliefs.ways(settings, situation, room)
         case Cause.WEIGHTS:
             found += [_MAPPED]
         case Cause.OOM_KILL:
             found += [_MAPPED, _less_context(settings, situation, room), _no_prompt_cache(settings, situation)]
         case Cause.KV_CACHE | Cause.BUFFER:
-            found += [_less_context(settings, situation, room), _smaller_cache(settings) if room > 0.6 else None]
-            found += placement.reliefs(settings, situation, room) if on_gpu else []
+            found += [
+                _less_context(settings, situation, room),
+                _smaller_cache(settings, situation) if room > 0.6 else None,
+            ]
+            found += reliefs.ways(settings, situation, room) if on_gpu else []
         case Cause.COMPUTE | Cause.GPU_MEMORY:
             found += [_less_compute(settings, room), _less_context(settings, situation, room)]
             share = min(room, _room_beside_compute(diagnosis, settings, situation))
-            found += placement.reliefs(settings, situation, share) if on_gpu else []
+            found += reliefs.ways(settings, situation, share) if on_gpu else []
     return [repair for repair in found if repair and settings.changed(**repair.changes) != settings]
 
 
@@ -57,7 +64,7 @@ def _is_on_a_gpu(diagnosis: Diagnosis, situation: Situation) -> bool:
 
 def _room(diagnosis: Diagnosis, settings: Settings, situation: Situation) -> float:
     """The fraction of the failed buffer that there is room for. Without figures, half."""
-    cards, free = placement.cards_in_use(settings, situation), diagnosis.free
+    cards, free = reliefs.cards_in_use(settings, situation), diagnosis.free
     if free is None and is_host(diagnosis.subject) and situation.hardware:
         free = situation.hardware.ram_total - situation.hardware.ram_used
     if not (diagnosis.wanted and free):
@@ -65,7 +72,7 @@ def _room(diagnosis: Diagnosis, settings: Settings, situation: Situation) -> flo
     if not situation.model or not cards or is_host(diagnosis.subject):
         return min(free / diagnosis.wanted, 1)
     # A card's weights may be several buffers, of which the log names only the one that failed.
-    weights = placement.weights_on_gpus(settings, situation.model) / len(cards)
+    weights = _weights_a_card(settings, situation.model, len(cards))
     if diagnosis.cause == Cause.WEIGHTS:
         return min(free / max(diagnosis.wanted, weights), 1)
     return min(max(free - weights, free / 10) / diagnosis.wanted, 1)
@@ -73,11 +80,14 @@ def _room(diagnosis: Diagnosis, settings: Settings, situation: Situation) -> flo
 
 def _room_beside_compute(diagnosis: Diagnosis, settings: Settings, situation: Situation) -> float:
     """The fraction of a card's weights that can stay. A compute buffer is no smaller for fewer layers."""
-    cards = placement.cards_in_use(settings, situation)
+    cards = reliefs.cards_in_use(settings, situation)
     if not (diagnosis.wanted and diagnosis.free and situation.model and cards):
         return 1
-    weights = placement.weights_on_gpus(settings, situation.model) / len(cards)
-    return max(0, diagnosis.free - diagnosis.wanted) / max(1, weights)
+    return max(0, diagnosis.free - diagnosis.wanted) / max(1, _weights_a_card(settings, situation.model, len(cards)))
+
+
+def _weights_a_card(settings: Settings, model: Weights, cards: int) -> float:
+    return reliefs.weights_on_gpus(settings, model) / (1 if settings.split_mode == "none" else cards)
 
 
 def _without(flag: str, settings: Settings, situation: Situation) -> Iterator[Repair]:
@@ -102,24 +112,23 @@ def _without_file(path: str, settings: Settings) -> Iterator[Repair]:
 
 def _less_context(settings: Settings, situation: Situation, room: float) -> Repair | None:
     now = settings.in_build(situation.flags).context or situation.trained_context or 0
-    less = int(now * min(room * placement.HEADROOM, 0.5)) // 256 * 256
-    less = min(less, (situation.trained_context or less) * (settings.slots or 4))  # more would be of no use
+    less = int(now * min(room * reliefs.HEADROOM, 0.5)) // CELLS * CELLS
+    less = min(less, (situation.trained_context or less) * (settings.slots or USUAL_SLOTS))  # more would be of no use
     less = 2 ** (less.bit_length() - 1) if less else 0
     return Repair(f"Cut the context to {less:,}", {"context": less}) if less >= LEAST_CONTEXT else None
 
 
-def _smaller_cache(settings: Settings) -> Repair | None:
-    if settings.cache_type_k not in UNQUANTISED:
-        return None
-    return Repair(
-        "Halve the KV cache with q8_0", {"cache_type_k": "q8_0", "cache_type_v": "q8_0", "flash_attention": True}
-    )
+def _smaller_cache(settings: Settings, situation: Situation) -> Repair | None:
+    with suppress(Refused):  # then the header cannot tell
+        if situation.header and not Load.of_packed(situation.header).model.can_quantise_cache:
+            return None
+    return HALVING if settings.cache_type_k in UNQUANTISED else None
 
 
 def _less_compute(settings: Settings, room: float) -> Repair | None:
     """Compute buffers grow in step with the micro-batch."""
-    now = min(settings.ubatch or 512, settings.batch or 2048)
-    less = max(32, 2 ** (max(1, int(now * min(room * placement.HEADROOM, 0.5))).bit_length() - 1))
+    now = settings.micro_batch
+    less = max(32, 2 ** (max(1, int(now * min(room * reliefs.HEADROOM, 0.5))).bit_length() - 1))
     return Repair(f"Cut the micro-batch to {less}", {"ubatch": less}) if less < now else None
 
 

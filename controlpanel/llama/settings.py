@@ -1,5 +1,6 @@
 """What a profile means, apart from how any one build spells it."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -8,6 +9,9 @@ from controlpanel.llama.flags import Flags
 
 MOST_WORDS = 1000
 LONGEST_WORD = 30_000  # characters: Linux takes 128 KiB in one argument
+CELLS = 256  # a KV cache has a multiple of this many
+USUAL_SLOTS, USUAL_BATCH, USUAL_UBATCH = 4, 2048, 512  # llama.cpp's own choices
+UNQUANTISED = (None, "f32", "f16", "bf16")
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 Word = Annotated[str, Field(max_length=LONGEST_WORD, pattern=r"^[^\x00]*$")]
@@ -146,8 +150,22 @@ class Settings(BaseModel):
         context = self.context or trained_context
         if context is None:
             return None
-        per_slot = _padded(_padded(context) // self.context_shares)
-        return min(per_slot, trained_context or per_slot)
+        per_slot = padded(padded(context) // self.context_shares)
+        return min(per_slot, self.claimed_context or trained_context) if trained_context else per_slot
+
+    @property
+    def claimed_context(self) -> int | None:
+        """What --override-kv passes off as the trained context. Without that, newer builds cap YaRN too."""
+        said = re.search(r"\.context_length=int:([0-9]{1,9})\b", " ".join(self.extra))
+        return int(said[1]) if said else None
+
+    @property
+    def is_for_chat(self) -> bool:
+        return not any(word.startswith(("--embedding", "--rerank")) for word in self.extra)
+
+    @property
+    def micro_batch(self) -> int:
+        return min(self.ubatch or USUAL_UBATCH, self.batch or USUAL_BATCH)
 
 
 def complaints(invalid: ValidationError) -> list[tuple[str | None, str]]:
@@ -170,5 +188,5 @@ def plain_sentence(kind: str, message: str) -> str:
     return said.rstrip(".") + "."
 
 
-def _padded(cells: int) -> int:
-    return -(-cells // 256) * 256
+def padded(cells: int) -> int:
+    return -(-cells // CELLS) * CELLS

@@ -31,6 +31,7 @@ _PAGES = {
     r"-/merge_requests/([0-9]+)(?:/.*)?": "refs/merge-requests/{}/head",
     r"(?:-/)?commit/([0-9a-f]{7,64})": "{}",
     r"(?:(?:-/)?tree|releases/tag|-/tags|src/branch|src/tag|commits)/(.+)": "{}",
+    r"(?:-/)?blob/([^/]+)/.+": "{}",
     r"(releases|pulls|tags|branches)": "",
 }
 
@@ -114,6 +115,10 @@ def _from_page(url: str) -> tuple[str, str]:
     if not web:
         return url.rstrip("/") or url, ""
     site, path, ref = (web[1] + web[2]).lower(), web[3].rstrip("/")[:LONGEST], ""
+    if path.endswith("/releases/latest"):
+        raise Refused(
+            "git cannot tell which release is the latest. Open that page, and give the link that it leads to."
+        )
     for page, form in _PAGES.items():
         if found := re.fullmatch(rf"(/[^/]+/.+?)/{page}", path):
             path, ref = found[1], form.format(found[2])

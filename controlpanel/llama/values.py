@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 _COUNTS = ("context", "batch", "ubatch", "yarn_context")
 _FRACTIONS = ("temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "rope_scale", "rope_freq_scale")
-_CHOICES = ("cache_type_k", "cache_type_v", "split_mode", "numa", "rope_scaling", "reasoning_format")
+CHOICES = ("cache_type_k", "cache_type_v", "split_mode", "numa", "rope_scaling", "reasoning_format")
 _LAYERS = ("gpu_layers", "draft_gpu_layers")
 _THREADS = ("threads", "threads_batch")
 _STRAIGHT = str.maketrans(dict.fromkeys("\u201c\u201d\u201e\u2033", '"'))
@@ -39,18 +39,18 @@ def meaning(setting: str, words: Sequence[str]) -> tuple[object, str]:
     if setting in ("rope_base", "rope_freq_scale") and re.fullmatch(r"0(\.0*)?", lower):  # "as the model says"
         return None, ""
     if setting in (*_COUNTS, "rope_base"):
-        return _count(word)
+        return _count(word, 1000 if setting == "rope_base" else 1024)
     if setting in _FRACTIONS and re.fullmatch(r"[0-9]+,[0-9]+", lower):
         return lower.replace(",", "."), f"{word} would silently lose all that follows its comma."
-    if setting in _CHOICES:
+    if setting in CHOICES:
         return lower, "" if lower == word else "takes lower case only."
     return _json(word) if setting == "chat_template_kwargs" else (word, "")
 
 
-def _count(word: str) -> tuple[object, str]:
+def _count(word: str, kilo: int) -> tuple[object, str]:
     """llama.cpp reads the digits at the front, and ignores the rest."""
     if short := re.fullmatch(r"([0-9]{1,9})([km])", word.lower()):
-        meant = int(short[1]) * 1024 ** (1 if short[2] == "k" else 2)
+        meant = int(short[1]) * kilo ** (1 if short[2] == "k" else 2)
         return meant, f"{word} would silently be taken for {short[1]}, as llama-server knows no {short[2]}."
     if grouped := re.fullmatch(r"([0-9]{1,3})(?:[,_][0-9]{3})+", word):
         return re.sub(r"\D", "", word), f"{word} would silently be taken for {grouped[1]}."

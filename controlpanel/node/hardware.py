@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from controlpanel import pod
+from controlpanel.files import nearest_existing
 from controlpanel.node.cgroups import Cgroups, Quota
 from controlpanel.node.gpus import Nvml
 from controlpanel.paths import models_folder
@@ -80,7 +81,7 @@ class Sampler:
     def _disk(self, folder: Path) -> Disk | None:
         """Of the file system that holds it, or would."""
         try:
-            usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
+            usage = shutil.disk_usage(nearest_existing(folder))
             return Disk(path=str(folder), total=usage.total, free=usage.free, is_fleeting=folder in self._fleeting)
         except (OSError, ValueError):  # some network file systems claim exabytes
             return None

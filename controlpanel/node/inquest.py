@@ -33,7 +33,7 @@ def hold(spec: ServerSpec, record: Record, code: int | None, log: str, oom_kills
 
 
 def _in_files(spec: ServerSpec, record: Record) -> Diagnosis | None:
-    from controlpanel.node.jobs.scan import describe  # which an idle worker does without
+    from controlpanel.node.quants import describe  # which an idle worker does without
 
     for word in record.command.argv if record.command else ():
         if word != spec.model and word.startswith("/") and word.endswith(".gguf") and not Path(word).exists():

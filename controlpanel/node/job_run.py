@@ -13,7 +13,7 @@ from controlpanel.node import launching
 from controlpanel.node.attempt import Attempt, Exit
 from controlpanel.node.jobs.job import DISK_FULL, PARTIAL, Job
 from controlpanel.node.record import Record
-from controlpanel.node.run import Machine, Run
+from controlpanel.node.run import Run, Shared
 from controlpanel.protocol import BenchSpec, DownloadSpec, Result, State, TuneSpec
 from controlpanel.units import MIB
 
@@ -22,24 +22,24 @@ TRIFLE = 256 * MIB
 
 
 class JobRun(Run):
-    def __init__(self, folder: Path, record: Record, machine: Machine) -> None:
-        super().__init__(folder, record, machine)
-        self.job = Job(folder, machine.home)
+    def __init__(self, folder: Path, record: Record, shared: Shared) -> None:
+        super().__init__(folder, record, shared)
+        self.job = Job(folder, shared.home)
         self.progress = self.job.read_progress()
         self.partial: tuple[int, Result | None] = (0, None)  # with the time of its file
         self.gpu_used: dict[str, int] = {}  # before it began
 
     def begin(self) -> None:
-        argv = [sys.executable, "-P", "-u", "-m", "controlpanel.node.jobs", str(self.folder), str(self.machine.home)]
+        argv = [sys.executable, "-P", "-u", "-m", "controlpanel.node.jobs", str(self.folder), str(self.shared.home)]
         self.job.clear()
-        self.gpu_used = self.machine.nvml.memory_used() if self._is_measuring else {}
+        self.gpu_used = self.shared.nvml.memory_used() if self._is_measuring else {}
         self.launch(argv, launching.job_environment())
 
     def after_attempt(self, ending: Exit) -> None:
         if self.gpu_used:  # one that is cancelled ends in the middle of a trial
-            used = self.machine.nvml.memory_used()
+            used = self.shared.nvml.memory_used()
             held = {gpu: used[gpu] - was for gpu, was in self.gpu_used.items() if used.get(gpu, 0) - was > TRIFLE}
-            self.machine.releases.expect("a trial", held, used)
+            self.shared.freeing.expect("a trial", held, used)
         if self._is_measuring and ending.interrupted and not self.record.stop:  # a trial may be what brought it down
             self.attempt = None
             self.fail("The machine went down. What had been measured by then is kept.")

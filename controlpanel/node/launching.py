@@ -4,10 +4,10 @@ import errno
 import os
 import random
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from controlpanel.environment import HUB_TOKENS
+from controlpanel.environment import CONNECTIONS_VARIABLE, HUB_TOKENS
 from controlpanel.errors import Refused
 from controlpanel.paths import MODELS_VARIABLE
 
@@ -17,12 +17,18 @@ SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 _PLAIN = ("PATH", "HOME", "LANG", "TZ", "TMPDIR")
 _TUNING = ("LD_", "DYLD_", "CUDA_", "GGML_", "NCCL_", "HIP_", "HSA_", "ROCR_", "VK_", "OMP_", "MKL_", "OPENBLAS_")
 _PANEL = ("REDIS_", "DATABASE_URL", "POSTGRES_", "LLAMAYARD_", "CELERY_", "DJANGO_", *HUB_TOKENS)
-_FOR_JOBS = (MODELS_VARIABLE, "LLAMAYARD_DOWNLOAD_CONNECTIONS")
+_FOR_JOBS = (MODELS_VARIABLE, CONNECTIONS_VARIABLE)
 
 
 def tuning_variables() -> dict[str, str]:
     """The worker's variables that bear on how llama.cpp runs. They are shown with the command."""
     return {name: value for name, value in os.environ.items() if name.startswith(_TUNING)}
+
+
+def given_variables(of_profile: Mapping[str, str], *, has_nvidia: bool) -> dict[str, str]:
+    """CUDA is to number the cards as NVML does, and so as the node's page does."""
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if has_nvidia else {}
+    return order | {name: at_home(value) for name, value in of_profile.items()}
 
 
 def llama_environment(config_home: Path) -> dict[str, str]:

@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field
 from controlpanel.errors import Refused
 from controlpanel.files import write_private
 from controlpanel.link.code import JoinCode
-
-FILE = "link.json"
+from controlpanel.paths import MEMBERSHIP
 
 
 class Membership(BaseModel):
@@ -22,11 +21,11 @@ class Membership(BaseModel):
     @classmethod
     def load(cls, home: Path) -> Self | None:
         try:
-            return cls.model_validate_json((home / FILE).read_bytes())
+            return cls.model_validate_json((home / MEMBERSHIP).read_bytes())
         except FileNotFoundError:
             return None
         except (OSError, ValueError):
-            raise Refused(f"{home / FILE} cannot be read. Delete it, and join again with a new code.") from None
+            raise Refused(f"{home / MEMBERSHIP} cannot be read. Delete it, and join again with a new code.") from None
 
     @classmethod
     def settle(cls, home: Path, code: JoinCode | None, panel_url: str, port: int) -> Self:
@@ -43,7 +42,7 @@ class Membership(BaseModel):
             made.panel_url, made.port = panel_url, port
         if made != earlier:
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_private(home / FILE, made.model_dump_json())
+            write_private(home / MEMBERSHIP, made.model_dump_json())
         return made
 
     @property

@@ -7,6 +7,12 @@ from pydantic import ValidationError
 
 from controlpanel.protocol import Serving
 
+UNPROVEN_PATIENCE = 60  # seconds for which a port may answer without proving to be our server
+UNPROVEN = (
+    "Its port answers, but not as this server would. Another program holds the port, "
+    "or a wrapper keeps LLAMA_API_KEY from the server."
+)
+
 
 @functools.cache
 def _client() -> httpx.Client:

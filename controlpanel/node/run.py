@@ -14,9 +14,9 @@ from controlpanel.errors import Refused
 from controlpanel.logfile import LogFile
 from controlpanel.node.attempt import Attempt, Exit
 from controlpanel.node.cgroups import Cgroups
+from controlpanel.node.freeing import Freeing
 from controlpanel.node.gpus import Nvml
 from controlpanel.node.record import Record
-from controlpanel.node.release import Releases
 from controlpanel.protocol import RunReport, State
 from controlpanel.units import MIB
 
@@ -24,13 +24,13 @@ RECORD = "record.json"
 
 
 @dataclass
-class Machine:
+class Shared:
     """What the Runs of one node share."""
 
     home: Path
     nvml: Nvml
     cgroups: Cgroups = field(default_factory=Cgroups)
-    releases: Releases = field(default_factory=Releases)
+    freeing: Freeing = field(default_factory=Freeing)
     runs: dict[UUID, "Run"] = field(default_factory=dict)
     ordered: set[UUID] = field(default_factory=set)  # those that the manifest names
 
@@ -38,10 +38,10 @@ class Machine:
 class Run(ABC):
     """Advanced by `tick`, from the supervisor's thread alone. No step waits for long."""
 
-    def __init__(self, folder: Path, record: Record, machine: Machine) -> None:
+    def __init__(self, folder: Path, record: Record, shared: Shared) -> None:
         self.folder = folder
         self.record = record
-        self.machine = machine
+        self.shared = shared
         self.log = LogFile(folder / "log")
         has_process = record.state.is_live and record.state is not State.QUEUED
         self.attempt = Attempt(folder / f"attempt-{record.attempt}") if has_process else None

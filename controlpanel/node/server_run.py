@@ -9,34 +9,30 @@ from controlpanel import units
 from controlpanel.errors import Refused
 from controlpanel.files import write_private
 from controlpanel.llama import diagnosis, output
-from controlpanel.node import inquest, launching, probe, release
+from controlpanel.node import freeing, inquest, launching, probe
 from controlpanel.node.attempt import Attempt, Exit
-from controlpanel.node.measuring import held, memory_and_reads
+from controlpanel.node.footprint import held, memory_and_reads
 from controlpanel.node.record import Record
-from controlpanel.node.run import Machine, Run
+from controlpanel.node.run import Run, Shared
 from controlpanel.protocol import Cause, Command, Diagnosis, Kind, Progress, ServerSpec, Speed, State
 from controlpanel.units import KIB, MIB
 
 LONGEST_BACKOFF = 60  # seconds
 HEALTHY_SPELL = 60  # seconds of serving after which earlier crashes are forgiven
 MOST_FAILED_STARTS = 8  # two minutes of tries: after a reboot, the driver or a mount may come late
-UNPROVEN_PATIENCE = 60  # seconds for which the port may answer without proving to be this server
 CRASH_SHOWN_FOR = 3600  # seconds
 CHECK_EVERY = 5  # seconds between health checks of a ready server
-UNPROVEN = (
-    "Its port answers, but not as this server would. Another program holds the port, "
-    "or a wrapper keeps LLAMA_API_KEY from the server."
-)
 UNANSWERED = "It has stopped answering health checks."
 
 
 class ServerRun(Run):
-    def __init__(self, folder: Path, record: Record, machine: Machine, spec: ServerSpec) -> None:
-        super().__init__(folder, record, machine)
+    def __init__(self, folder: Path, record: Record, shared: Shared, spec: ServerSpec) -> None:
+        super().__init__(folder, record, shared)
         self.spec = spec
         self.speed: Speed | None = None
         self.retry_at = 0.0
         self._reset_watch()
+        self.had_company = self.attempt is not None  # of an adopted load, the beginning was not seen
 
     def _reset_watch(self) -> None:
         self.since = self.moved_at = time.monotonic()
@@ -47,7 +43,7 @@ class ServerRun(Run):
         self.unproven_since: float | None = None
         self.read_to = self.record.log_start
         self.had_company = False  # another server took or freed memory while this one loaded
-        self.gpu_before = self.gpu_used = self.machine.nvml.memory_used()
+        self.gpu_before = self.gpu_used = self.shared.nvml.memory_used()
 
     def begin(self) -> None:
         if time.monotonic() < self.retry_at:
@@ -58,12 +54,10 @@ class ServerRun(Run):
         self._check_machine()
         port = launching.free_port(self.spec.host, [other.record.port for other in self._neighbours()])
         cards = {"CUDA_VISIBLE_DEVICES": ",".join(self.spec.gpus)} if self.spec.gpus else {}
-        if self.gpu_used:  # number the cards as NVML does, and so as the node's page does
-            cards["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-        given = cards | {name: launching.at_home(value) for name, value in self.spec.env.items()}
+        given = cards | launching.given_variables(self.spec.env, has_nvidia=bool(self.shared.nvml.uuids()))
         args = map(launching.at_home, self.spec.args)
         argv = (self.spec.binary, *args, *self._key_file(), "--host", self.spec.host, "--port", str(port))
-        self.record.port, self.record.oom_kills = port, self.machine.cgroups.oom_kills()
+        self.record.port, self.record.oom_kills = port, self.shared.cgroups.oom_kills()
         self.record.command = Command(argv=argv, env=launching.tuning_variables() | given)
         self.note(f"Attempt {self.record.attempt + 1}: {self.record.command}")
         if launching.SYSTEM_CONFIG.exists():
@@ -80,16 +74,16 @@ class ServerRun(Run):
 
     def _neighbours(self) -> list["ServerRun"]:
         """The servers that have a process."""
-        return [run for run in self.machine.runs.values() if isinstance(run, ServerRun) and run.attempt]
+        return [run for run in self.shared.runs.values() if isinstance(run, ServerRun) and run.attempt]
 
     def _reason_to_wait(self) -> str | None:
         for other in self._neighbours():
-            if other.spec.name == self.spec.name and other.record.order.id not in self.machine.ordered:
+            if other.spec.name == self.spec.name and other.record.order.id not in self.shared.ordered:
                 return f"Waiting for an earlier {self.spec.name}, which the node's page lists, to be stopped."
             shares_memory = not (self.spec.gpus and other.spec.gpus) or set(self.spec.gpus) & set(other.spec.gpus)
-            if other.record.stop and shares_memory and time.monotonic() - self.since < release.PATIENCE:
+            if other.record.stop and shares_memory and time.monotonic() - self.since < freeing.PATIENCE:
                 return f"Waiting for {other.spec.name} to stop and free its memory."
-        if server := self.machine.releases.pending(self.spec.gpus, self.machine.nvml.memory_used()):
+        if server := self.shared.freeing.pending(self.spec.gpus, self.shared.nvml.memory_used()):
             return f"Waiting for the driver to free the GPU memory that {server} held."
         return None
 
@@ -98,7 +92,7 @@ class ServerRun(Run):
             sentence = f"The build's program, {self.spec.binary}, is missing or cannot be run."
             self.record.diagnosis = Diagnosis(cause=Cause.LIBRARY, sentence=sentence, subject=self.spec.binary)
             raise Refused(sentence)
-        present = self.machine.nvml.uuids()
+        present = self.shared.nvml.uuids()
         if missing := [uuid for uuid in self.spec.gpus if uuid not in present]:
             raise Refused(f"The node has no GPU {missing[0]} now. Check the card's power, or choose another.")
 
@@ -118,7 +112,7 @@ class ServerRun(Run):
                 self._measure_gpu_share()
                 growth = {} if self.had_company else self.record.gpu_memory
                 self.record.serving = serving.model_copy(
-                    update={"measured": held(attempt.pid, self.machine.nvml, growth)}
+                    update={"measured": held(attempt.pid, self.shared.nvml, growth)}
                 )
                 self.record.failed_starts = 0
                 self.since = now
@@ -129,8 +123,8 @@ class ServerRun(Run):
                 return
             # Our own questions are logged, so from here on a growing log is no sign of progress.
             self.next_look, self.unproven_since = now + 1, self.unproven_since or now
-            if now - self.unproven_since > min(UNPROVEN_PATIENCE, self.spec.stall_seconds):
-                self.record.verdict = UNPROVEN
+            if now - self.unproven_since > min(probe.UNPROVEN_PATIENCE, self.spec.stall_seconds):
+                self.record.verdict = probe.UNPROVEN
         elif now >= self.next_measure:
             self.next_measure = now + min(1, max(0.2, (now - self.since) / 10))
             self._measure_gpu_share()
@@ -158,7 +152,7 @@ class ServerRun(Run):
         return Progress(detail=detail, fraction=taken_in / self.spec.model_bytes)
 
     def _measure_gpu_share(self) -> None:
-        self.gpu_used = self.machine.nvml.memory_used()
+        self.gpu_used = self.shared.nvml.memory_used()
         others = (other.record for other in self._neighbours() if other is not self)
         self.had_company |= any(other.state is not State.RUNNING or other.stop for other in others)
         grown = {gpu: used - self.gpu_before.get(gpu, used) for gpu, used in self.gpu_used.items()}
@@ -175,7 +169,7 @@ class ServerRun(Run):
         if time.monotonic() < self.next_look:
             return
         self.next_look = time.monotonic() + CHECK_EVERY
-        self.gpu_used = self.machine.nvml.memory_used()
+        self.gpu_used = self.shared.nvml.memory_used()
         # Only reported, never acted on: a server whose every thread is busy is silent too.
         self.unanswered = 0 if probe.answers(self.spec.host, self.record.port or 0) else self.unanswered + 1
         if self.record.last_crash and time.monotonic() - self.since > CRASH_SHOWN_FOR:
@@ -190,12 +184,12 @@ class ServerRun(Run):
 
     def after_attempt(self, ending: Exit) -> None:
         if not ending.interrupted:
-            self.machine.releases.expect(self.spec.name, self.record.gpu_memory, self.gpu_used)
+            self.shared.freeing.expect(self.spec.name, self.record.gpu_memory, self.gpu_used)
         super().after_attempt(ending)
 
     def judge(self, ending: Exit) -> None:
         record, how = self.record, output.describe_exit(ending.code)
-        kills = self.machine.cgroups.oom_kills()
+        kills = self.shared.cgroups.oom_kills()
         found = None if record.verdict else inquest.hold(self.spec, record, ending.code, self.output(), kills)
         record.diagnosis = found
         if record.state is State.RUNNING:

@@ -17,7 +17,7 @@ from controlpanel.node import runner
 from controlpanel.node.gpus import Nvml
 from controlpanel.node.job_run import JobRun
 from controlpanel.node.record import Record
-from controlpanel.node.run import RECORD, Machine, Run
+from controlpanel.node.run import RECORD, Run, Shared
 from controlpanel.node.server_run import ServerRun
 from controlpanel.protocol import Order, ServerSpec, State
 
@@ -27,12 +27,12 @@ logger = logging.getLogger(__name__)
 
 
 class Store:
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self.manifest = machine.home / "manifest.json"
-        self.runs = machine.home / "runs"
-        self.finished = machine.home / "finished"
-        for folder in (machine.home, self.runs, self.finished):
+    def __init__(self, shared: Shared) -> None:
+        self.shared = shared
+        self.manifest = shared.home / "manifest.json"
+        self.runs = shared.home / "runs"
+        self.finished = shared.home / "finished"
+        for folder in (shared.home, self.runs, self.finished):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def save_manifest(self, text: str) -> None:
@@ -84,8 +84,8 @@ class Store:
     def _open(self, record: Record) -> Run:
         folder, spec = self.runs / str(record.order.id), record.order.spec
         if isinstance(spec, ServerSpec):
-            return ServerRun(folder, record, self.machine, spec)
-        return JobRun(folder, record, self.machine)
+            return ServerRun(folder, record, self.shared, spec)
+        return JobRun(folder, record, self.shared)
 
 
 def record_of(home: Path, run: UUID) -> Record | None:
@@ -99,13 +99,13 @@ def whereabouts(home: Path, run: UUID) -> tuple[str, int] | None:
     """Where a server listens, if it has proved that the port is its own. It needs no worker."""
     if (record := record_of(home, run)) is None:
         return None
-    spec, is_up = record.order.spec, record.state in (State.RUNNING, State.STOPPING)
+    spec, is_up = record.order.spec, record.state in (State.RUNNING, State.STOPPING) and not record.verdict
     return (spec.host, record.port) if isinstance(spec, ServerSpec) and record.port and is_up else None
 
 
 def running_servers(home: Path) -> list[str]:
     """The names of the servers whose processes are alive. It needs no worker."""
-    runs = Store(Machine(home, Nvml())).load_runs().values()
+    runs = Store(Shared(home, Nvml())).load_runs().values()
     return sorted(
         run.spec.name for run in runs if isinstance(run, ServerRun) and run.attempt and run.attempt.is_alive()
     )

@@ -11,7 +11,7 @@ from uuid import UUID
 from controlpanel.files import write_private
 from controlpanel.logfile import LogFile
 from controlpanel.node.jobs.job import GRANT
-from controlpanel.node.run import Machine
+from controlpanel.node.run import Shared
 from controlpanel.node.store import Store
 from controlpanel.protocol import VERSION, Grant, Manifest, RunReport, State
 
@@ -28,10 +28,10 @@ class Snapshot:
 
 
 class Supervisor:
-    def __init__(self, machine: Machine, on_change: Callable[[], None] = lambda: None) -> None:
-        self.store = Store(machine)
-        self.machine = machine
-        self.runs = machine.runs = self.store.load_runs()
+    def __init__(self, shared: Shared, on_change: Callable[[], None] = lambda: None) -> None:
+        self.store = Store(shared)
+        self.shared = shared
+        self.runs = shared.runs = self.store.load_runs()
         self.ticked_at = time.monotonic()
         self.on_change = on_change
         self.snapshot: Snapshot | None = None  # None until the Runs on disk have been looked at
@@ -104,13 +104,13 @@ class Supervisor:
             record = self.runs[order.id].record
             record.panel = manifest.panel
             record.stop = record.stop or order.spec is None
-        self.machine.ordered, self._panel = {order.id for order in manifest.orders}, manifest.panel
+        self.shared.ordered, self._panel = {order.id for order in manifest.orders}, manifest.panel
         self._digest = Manifest.digest_of(text)
 
     def _advance(self, run_id: UUID) -> None:
         run = self.runs[run_id]
         run.tick()
-        if run.record.state.is_live or run_id in self.machine.ordered:
+        if run.record.state.is_live or run_id in self.shared.ordered:
             return
         # Its own panel drops a Run once it has stored everything. A different panel's silence proves nothing.
         if run.record.panel == self._panel or self.store.is_old(run.folder):
@@ -118,7 +118,7 @@ class Supervisor:
             del self.runs[run_id]
 
     def _publish(self) -> None:
-        shown = {key: run for key, run in self.runs.items() if key in self.machine.ordered or run.record.state.is_live}
+        shown = {key: run for key, run in self.runs.items() if key in self.shared.ordered or run.record.state.is_live}
         snapshot = Snapshot(
             self._digest, tuple(run.report() for run in shown.values()), {key: run.log for key, run in shown.items()}
         )

@@ -23,7 +23,7 @@ from controlpanel.files import try_lock, write_private
 from controlpanel.node.gpus import Nvml
 from controlpanel.node.hardware import Sampler
 from controlpanel.node.reporter import Reporter
-from controlpanel.node.run import Machine
+from controlpanel.node.run import Shared
 from controlpanel.node.shipper import Shipper
 from controlpanel.node.supervisor import Supervisor
 from controlpanel.protocol import APPLY_TASK, GRANT_TASK, Grant, NodeKeys, RunReport
@@ -37,7 +37,7 @@ class Node:
     def __init__(self, keys: NodeKeys, home: Path) -> None:
         redis, nvml = broker.connect(), Nvml()
         claim = _claim(redis, keys, home)
-        self.supervisor = Supervisor(Machine(home, nvml), on_change=self._wake_senders)
+        self.supervisor = Supervisor(Shared(home, nvml), on_change=self._wake_senders)
         self.reporter = Reporter(redis, keys, self.supervisor, Sampler(home, nvml), claim)
         self.shipper = Shipper(redis, keys, self.supervisor)
         self.stopping = threading.Event()
@@ -143,4 +143,4 @@ def stop_all_runs(home: Path) -> list[RunReport]:
     if lock is None:
         raise Refused(f"A node that `llamayard up` did not start is running on {home}. End that process first.")
     with lock:
-        return Supervisor(Machine(home, Nvml())).stop_everything()
+        return Supervisor(Shared(home, Nvml())).stop_everything()

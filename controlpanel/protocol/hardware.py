@@ -6,6 +6,7 @@ from pydantic import Field
 
 from controlpanel import pod
 from controlpanel.protocol.base import Amount, Backend, Bytes, Count, Message, Name, PathText, Sentence
+from controlpanel.units import MIB
 
 
 class GpuProcess(Message):
@@ -46,6 +47,10 @@ class Disk(Message):
     def used(self) -> int:
         return self.total - self.free
 
+    def is_alike(self, other: "Disk") -> bool:
+        """By its figures, since a container shows one file system as several devices."""
+        return self.total == other.total and abs(self.free - other.free) < 256 * MIB
+
     @property
     def fleeting_warning(self) -> str:
         return pod.warning(self.path)
@@ -77,7 +82,7 @@ class Hardware(Message):
     def disks(self) -> list[Disk]:
         """Each file system once."""
         found = [disk for disk in (self.models_disk, self.disk) if disk]
-        return found[:1] if len({disk.total for disk in found}) == 1 else found
+        return found[:1] if found and found[0].is_alike(found[-1]) else found
 
     @property
     def thread_limit(self) -> int | None:

@@ -16,7 +16,7 @@ from controlpanel.errors import Refused
 from controlpanel.llama import fitting
 from controlpanel.protocol import Cause, Kind, State
 from controlpanel.recipes.models import KEPT_APPLICATIONS, Application
-from controlpanel.recipes.outline import Outline, Verdict
+from controlpanel.recipes.outline import Outcome, Outline
 from controlpanel.recipes.parts import Parts
 from models_catalog import headers
 from models_catalog.models import Quant
@@ -34,13 +34,15 @@ class Mismatch(Refused):
     """It can be forced past, like a plan that does not fit."""
 
 
-def begin(outline: Outline, *, install_tools: bool = False, force: bool = False) -> Application:
+def begin(
+    outline: Outline, *, install_tools: bool = False, force: bool = False, ignore_mismatch: bool = False
+) -> Application:
     """Asking again while it is on its way gives the same application."""
     _demand_role(outline)
-    if obstacles := outline.having(Verdict.BLOCKED):
+    if obstacles := outline.having(Outcome.BLOCKED):
         raise Refused("\n".join(check.sentence for check in obstacles))
     if outline.is_short and not force:
-        raise DoesNotFit("\n".join(check.sentence for check in outline.having(Verdict.SHORT)))
+        raise DoesNotFit("\n".join(check.sentence for check in outline.having(Outcome.SHORT)))
     with transaction.atomic():
         Node.objects.select_for_update().get(pk=outline.node.pk)
         alike = {"text": outline.parts.text, "node": outline.node, "name": outline.name}
@@ -53,6 +55,7 @@ def begin(outline: Outline, *, install_tools: bool = False, force: bool = False)
             profile=outline.profile,
             may_install_tools=install_tools,
             is_forced=force,
+            ignores_mismatch=ignore_mismatch,
         )
         Application.objects.filter(pk__lte=made.pk - KEPT_APPLICATIONS).exclude(state=made.State.WORKING).delete()
         _announce(made, "applied the recipe")
@@ -72,7 +75,11 @@ def go_on(application: Application, by: User | None, *, install_tools: bool = Fa
         if application.can_continue:
             application.runs.set(list(application.runs.wanted()))
             application.may_install_tools |= install_tools
-            application.is_forced |= force
+            if force and application.stopped_by == Application.Guard.MISMATCH:
+                application.ignores_mismatch = True
+            else:
+                application.is_forced |= force
+            application.stopped_by = ""
             application.by, application.state, application.problem = by, Application.State.WORKING, ""
             application.save()
             _announce(application, "continued the recipe", by)
@@ -133,10 +140,11 @@ def _working(pk: int) -> Application | None:
 def _fail(pk: int, refusal: Refused) -> None:
     """A download goes on after most failures, as it will still be needed. After a mismatch it may not be."""
     if application := _working(pk):
+        guard = Application.Guard.ROOM if isinstance(refusal, DoesNotFit) and not application.is_forced else ""
         if isinstance(refusal, Mismatch):
+            guard = "" if application.ignores_mismatch else Application.Guard.MISMATCH
             application.runs.filter(kind=Kind.DOWNLOAD).stop(None, reason="as the build cannot load that model")
-        can_be_forced = isinstance(refusal, Mismatch | DoesNotFit) and not application.is_forced
-        application.end(Application.State.FAILED, problem=str(refusal), can_be_forced=can_be_forced)
+        application.end(Application.State.FAILED, problem=str(refusal), stopped_by=guard)
 
 
 def _learn_of_the_model(application: Application) -> None:
@@ -231,7 +239,7 @@ def _ask_for_build(progress: Progress) -> Build:
         progress.quants[0],
         application.by,
         install_tools=application.may_install_tools,
-        is_forced=application.is_forced,
+        ignore_mismatch=application.ignores_mismatch,
     )
     assert build.run
     application.runs.add(build.run)
@@ -241,7 +249,7 @@ def _ask_for_build(progress: Progress) -> Build:
 def _try_header(progress: Progress, build: Build) -> bool:
     """True while the build is being asked whether it could load the model."""
     application, quant = progress.application, progress.quants[0]
-    if application.is_forced or quant not in progress.lacking or not quant.packed_header:
+    if application.ignores_mismatch or quant not in progress.lacking or not quant.packed_header:
         return False
     if (job := progress.own(Kind.CONFIRM)) is None:
         application.runs.add(job := build.try_header(quant, application.by))
@@ -274,7 +282,7 @@ def _save_profile(progress: Progress, build: Build) -> None:
         anew = fitting.Replanning(settings, situation)
         if not (anew.plan.fits or application.is_forced):
             raise DoesNotFit(f"It {anew.plan.summary}, on {application.node} as it stands: {anew.plan.machine}.")
-        settings = anew.planned
+        settings = anew.closest
     profile = Profile(name=Profile.objects.free_name(application.name))
     profile.revise(build=build, quant=quant, settings=settings, by=application.by)
     Application.objects.filter(pk=application.pk).update(profile=profile, name=profile.name)

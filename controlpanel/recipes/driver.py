@@ -26,7 +26,6 @@ PATIENCE = 600
 QUESTION = "What is the capital of France? Answer in one sentence."
 MOST_TOKENS = 200
 LONGEST_ANSWER = 2000
-NOT_FOR_CHAT = {"--embedding", "--embeddings", "--rerank", "--reranking"}
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +87,7 @@ async def _step(pk: int) -> bool:
             facts = await _answer_of(application)
         except Refused as trouble:
             problem = f"{application.name} started, but did not answer. {trouble}"
-            await in_background(application.end, Application.State.FAILED, problem=problem, can_be_forced=False)
+            await in_background(application.end, Application.State.FAILED, problem=problem)
         else:
             await in_background(application.end, Application.State.SUCCEEDED, **facts)
     return True
@@ -96,7 +95,7 @@ async def _step(pk: int) -> bool:
 
 async def _answer_of(application: Application) -> dict[str, Any]:
     assert application.profile
-    if NOT_FOR_CHAT & set(application.profile.revision.settings.extra):
+    if not application.profile.revision.settings.is_for_chat:
         return {}
     name, caller = application.profile.name, Caller(application.by_id, str(application.by or "terminal"), "a recipe")
     asked = {"model": name, "messages": [{"role": "user", "content": QUESTION}], "max_tokens": MOST_TOKENS}

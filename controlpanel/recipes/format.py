@@ -14,6 +14,7 @@ from controlpanel.llama.flags import normalise
 from controlpanel.llama.settings import Settings
 from controlpanel.llama.source import Source, read_source
 from controlpanel.llama.spelling import grouped
+from controlpanel.llama.values import CHOICES
 from controlpanel.protocol import Backend, StarterSpec
 from servers.models.profile import NAME_PATTERN
 
@@ -117,7 +118,7 @@ class WantedModel(Table):
         return bool(re.fullmatch("[0-9a-fA-F]{40}", self.revision))
 
     @property
-    def wanted(self) -> Wanted:
+    def on_the_hub(self) -> Wanted:
         revision = self.revision.lower() if self.is_pinned else self.revision
         return Wanted(self.repository, revision, tag=self.quant or self.file, url=self.url)
 
@@ -126,7 +127,7 @@ class WantedModel(Table):
         if not self.convert_sha256:
             return None
         return StarterSpec(
-            repository=self.repository, revision=self.wanted.revision, weights_sha256=self.convert_sha256
+            repository=self.repository, revision=self.on_the_hub.revision, weights_sha256=self.convert_sha256
         )
 
 
@@ -200,10 +201,9 @@ class Recipe(Table):
     @field_validator("settings", mode="before")
     @classmethod
     def _choices_in_any_case(cls, given: Any) -> Any:
-        choices = ("cache_type_k", "cache_type_v", "split_mode", "numa", "rope_scaling", "reasoning_format")
         if not isinstance(given, dict):
             return given
-        return {name: _in_lower_case(value) if name in choices else value for name, value in given.items()}
+        return {name: _in_lower_case(value) if name in CHOICES else value for name, value in given.items()}
 
     @field_validator("settings")
     @classmethod

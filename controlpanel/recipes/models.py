@@ -63,12 +63,17 @@ class Application(models.Model):
         FAILED = "failed"
         CANCELLED = "cancelled"
 
+    class Guard(models.TextChoices):
+        ROOM = "room"
+        MISMATCH = "mismatch"
+
     text = models.TextField()
     node = models.ForeignKey(Node, models.CASCADE, related_name="+")
     name = models.CharField(max_length=100)  # of its profile
     by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")  # with whose role it acts
     may_install_tools = models.BooleanField(default=False)
-    is_forced = models.BooleanField(default=False)  # past the checks of memory, disk and a mismatch
+    is_forced = models.BooleanField(default=False)  # past the checks of memory and disk
+    ignores_mismatch = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
 
     state = models.CharField(max_length=10, choices=State, default=State.WORKING, db_index=True)
@@ -76,7 +81,7 @@ class Application(models.Model):
     profile = models.ForeignKey(Profile, models.SET_NULL, null=True, related_name="+")
     runs = models.ManyToManyField(Run, related_name="+")  # that it has asked for itself, in this try
     problem = models.TextField(blank=True)
-    can_be_forced = models.BooleanField(default=False)  # the problem is one of those checks
+    stopped_by = models.CharField(max_length=10, choices=Guard, blank=True)  # if the problem is only a forecast
     answer = models.TextField(blank=True)
     generation_tps = models.FloatField(null=True)
 
@@ -100,6 +105,10 @@ class Application(models.Model):
     @property
     def can_continue(self) -> bool:
         return self.state in (self.State.FAILED, self.State.CANCELLED)
+
+    @property
+    def can_be_forced(self) -> bool:
+        return bool(self.stopped_by)
 
     def end(self, state: "Application.State", **facts: object) -> None:
         """Of a cancellation and a result that cross, the first counts."""

@@ -16,7 +16,9 @@ from controlpanel.accounts.models import User
 from controlpanel.errors import Refused
 from controlpanel.llama import command, fitting
 from controlpanel.llama.findings import Situation
+from controlpanel.llama.flags import Flags
 from controlpanel.llama.memory.estimate import Estimate
+from controlpanel.llama.mistakes import mistakes
 from controlpanel.llama.settings import Settings
 from controlpanel.protocol import Disk, Kind, State, ToolsResult, ToolsSpec
 from controlpanel.recipes.parts import Parts
@@ -29,7 +31,7 @@ TROUBLE_REMEMBERED = 15  # seconds: a live page must not ask a Hub that is down 
 GB = 10**9
 
 
-class Verdict(StrEnum):
+class Outcome(StrEnum):
     ENOUGH = "enough"
     CHECKING = "checking"
     UNKNOWN = "unknown"
@@ -41,7 +43,7 @@ class Verdict(StrEnum):
 @dataclass(frozen=True)
 class Check:
     subject: str
-    verdict: Verdict
+    verdict: Outcome
     sentence: str
 
 
@@ -185,53 +187,59 @@ class Outline:
 
     @cached_property
     def checks(self) -> list[Check]:
-        found = list(self._obstacles())
+        found = [*self._obstacles(), *(() if self.profile else self._mistakes())]
         if self.node.hardware:
             found += [self._memory(), *self._disks(), *self._tools()]
         return found
 
-    def having(self, *verdicts: Verdict) -> list[Check]:
+    def having(self, *verdicts: Outcome) -> list[Check]:
         return [check for check in self.checks if check.verdict in verdicts]
 
     @property
     def is_blocked(self) -> bool:
-        return bool(self.having(Verdict.BLOCKED))
+        return bool(self.having(Outcome.BLOCKED))
 
     @property
     def is_short(self) -> bool:
-        return bool(self.having(Verdict.SHORT))
+        return bool(self.having(Outcome.SHORT))
 
     def _obstacles(self) -> Iterator[Check]:
         try:
             self.node.demand_open()
         except Refused as refusal:
-            yield Check("Node", Verdict.BLOCKED, str(refusal))
+            yield Check("Node", Outcome.BLOCKED, str(refusal))
         if not (self.node.is_online and self.node.hardware):
-            yield Check("Node", Verdict.BLOCKED, f"{self.node} is offline.")
+            yield Check("Node", Outcome.BLOCKED, f"{self.node} is offline.")
         if isinstance(self._looked_up, str) and not self.profile:
-            yield Check("Model", Verdict.BLOCKED, self._looked_up)
+            yield Check("Model", Outcome.BLOCKED, self._looked_up)
         elif self.quant and self.quant.flaw:
-            yield Check("Model", Verdict.BLOCKED, f"{self.quant} cannot be used. {self.quant.flaw}")
+            yield Check("Model", Outcome.BLOCKED, f"{self.quant} cannot be used. {self.quant.flaw}")
         if not self.profile and Profile.objects.filter(name__iexact=self.name).exists():
-            yield Check("Name", Verdict.BLOCKED, f"Another profile is called {self.name}. Choose another name.")
+            yield Check("Name", Outcome.BLOCKED, f"Another profile is called {self.name}. Choose another name.")
+
+    def _mistakes(self) -> Iterator[Check]:
+        """With no build yet, those that any build would refuse."""
+        for each in mistakes(self.parts.settings, self.build.flags if self.build else Flags()):
+            if each.blocks:
+                yield Check("Settings", Outcome.BLOCKED, each.message)
 
     def _memory(self) -> Check:
         now, alone, trouble = self._plans
         if now is None or alone is None:
             trouble = trouble or (headers.background.see_to([self.quant]) if self.quant else "")
             if self.quant and self.quant.is_downloadable and not (trouble or self.quant.flaw):
-                return Check("Hardware", Verdict.CHECKING, "The model's header is being read.")
-            return Check("Hardware", Verdict.UNKNOWN, trouble or "It is planned once the model's header is known.")
+                return Check("Hardware", Outcome.CHECKING, "The model's header is being read.")
+            return Check("Hardware", Outcome.UNKNOWN, trouble or "It is planned once the model's header is known.")
         if now.fits:
             made_for = self.recipe.hardware.gpus if self.recipe.hardware else ()
             if made_for and not now.machine.cards:
                 slower = "The node shows no GPU, so expect far less speed than the recipe was made for."
-                return Check("Hardware", Verdict.WARNING, f"It {now.summary}. {slower}")
-            return Check("Hardware", Verdict.ENOUGH, f"It {now.summary}. {now.machine}.")
+                return Check("Hardware", Outcome.WARNING, f"It {now.summary}. {slower}")
+            return Check("Hardware", Outcome.ENOUGH, f"It {now.summary}. {now.machine}.")
         if alone.fits:
             others = ", ".join(map(str, self.node.runs.servers().live().exclude(profile__name=self.name)))
-            return Check("Hardware", Verdict.WARNING, f"It fits only once other servers have stopped: {others}.")
-        return Check("Hardware", Verdict.SHORT, f"It {alone.summary}. {alone.machine}.")
+            return Check("Hardware", Outcome.WARNING, f"It fits only once other servers have stopped: {others}.")
+        return Check("Hardware", Outcome.SHORT, f"It {alone.summary}. {alone.machine}.")
 
     def _disks(self) -> Iterator[Check]:
         """Each file system for itself: a pod's two disks do not add up."""
@@ -244,11 +252,11 @@ class Outline:
         for disk, need in (+needs).items():
             said = f"It needs {units.size(need)} in {disk.path}, which has {units.size(disk.free)} free."
             if need > disk.free:
-                yield Check("Disk", Verdict.SHORT, said)
+                yield Check("Disk", Outcome.SHORT, said)
             elif disk.is_fleeting:
-                yield Check("Disk", Verdict.WARNING, f"{said} {disk.fleeting_warning}")
+                yield Check("Disk", Outcome.WARNING, f"{said} {disk.fleeting_warning}")
             else:
-                yield Check("Disk", Verdict.ENOUGH, said)
+                yield Check("Disk", Outcome.ENOUGH, said)
 
     @property
     def compiles(self) -> bool:
@@ -274,11 +282,11 @@ class Outline:
         if not self.compiles or (survey := self._survey) is None:
             return
         if survey.state != State.SUCCEEDED:
-            verdict = Verdict.CHECKING if survey.is_live else Verdict.UNKNOWN
+            verdict = Outcome.CHECKING if survey.is_live else Outcome.UNKNOWN
             yield Check("Toolchain", verdict, survey.detail or "The node is looking for its tools.")
         elif not (lacks := ToolsResult.model_validate(survey.result).lacks):
-            yield Check("Toolchain", Verdict.ENOUGH, f"It has all that a build for {self.parts.backend.label} needs.")
+            yield Check("Toolchain", Outcome.ENOUGH, f"It has all that a build for {self.parts.backend.label} needs.")
         elif self.missing_packages:
-            yield Check("Toolchain", Verdict.WARNING, f"{lacks} conda-forge has that, and no root is needed.")
+            yield Check("Toolchain", Outcome.WARNING, f"{lacks} conda-forge has that, and no root is needed.")
         else:
-            yield Check("Toolchain", Verdict.SHORT, lacks)
+            yield Check("Toolchain", Outcome.SHORT, lacks)

@@ -13,7 +13,7 @@ from controlpanel.hub.offers import matches
 from controlpanel.hub.wanted import Wanted
 from controlpanel.llama import fitting
 from controlpanel.llama.allowed import trespasses
-from controlpanel.llama.cmake_options import SWITCH_OF, read_options
+from controlpanel.llama.cmake_options import OPTION_OF, read_options
 from controlpanel.llama.flags import Flags
 from controlpanel.llama.settings import Settings
 from controlpanel.llama.spelling import COMPANIONS, REFERENCE
@@ -57,7 +57,7 @@ class Parts:
     def options(self) -> list[str]:
         """Less those of a back end that this node does not get."""
         read = read_options(shlex.join(self.recipe.build.options), self._made_for).options
-        other = SWITCH_OF.get(self._made_for, "").removeprefix("GGML_") if self._made_for is not self.backend else ""
+        other = OPTION_OF.get(self._made_for, "").removeprefix("GGML_") if self._made_for is not self.backend else ""
         return [option for option in read if not (other and other in option.partition("=")[0])]
 
     def find_build(self, quant: Quant | None) -> Build | None:
@@ -76,7 +76,7 @@ class Parts:
             return Build.objects.likeliest(self.node, quant.architecture if quant else "")
         return max(fitting_ones, key=lambda build: (build.is_ready, bool(build.devices)), default=None)
 
-    def get_build(self, quant: Quant, by: User | None, *, install_tools: bool, is_forced: bool) -> Build:
+    def get_build(self, quant: Quant, by: User | None, *, install_tools: bool, ignore_mismatch: bool) -> Build:
         wanted = self.recipe.build
         if source := wanted.source:
             return Build.objects.compile(
@@ -87,7 +87,7 @@ class Parts:
                 by=by,
                 install_tools=install_tools,
                 commit=wanted.commit,
-                architecture="" if is_forced else quant.architecture,
+                architecture="" if ignore_mismatch else quant.architecture,
             )
         if wanted.version:
             return Build.objects.get_one(self.node, InstallSpec(version=wanted.version.removeprefix("b")), by)
@@ -103,12 +103,12 @@ class Parts:
             return quants.filter(fingerprint=wanted.fingerprint, pk__in=held).first()
         if wanted.url:
             return quants.filter(files__url=wanted.url.partition("#")[0], pk__in=held).first()
-        revision, quants = wanted.wanted.revision, quants.filter(repository__iexact=wanted.repository)
+        revision, quants = wanted.on_the_hub.revision, quants.filter(repository__iexact=wanted.repository)
         if wanted.starter:
             return quants.filter(source=Quant.Source.NODE, commit=revision).first()
         listed = Repository.objects.filter(name__iexact=wanted.repository, revision=revision).first()
         offered = quants.filter(source=Quant.Source.HUB)
-        scores = {quant: matches(wanted.wanted, quant.paths, quant.label, quant.role) for quant in offered}
+        scores = {quant: matches(wanted.on_the_hub, quant.paths, quant.label, quant.role) for quant in offered}
         best = [quant for quant, score in scores.items() if score and score == max(scores.values())]
         if len({quant.file_path for quant in best}) != 1:
             return None
@@ -126,7 +126,7 @@ class Parts:
                 quant = Quant.objects.named(wanted.repository.partition("/")[2], "Q8_0")
                 quant.repository, quant.commit = wanted.repository, wanted.starter.revision
                 quant.save()
-        quant = quant or finding.look_up(wanted.wanted, by).only()
+        quant = quant or finding.look_up(wanted.on_the_hub, by).only()
         for reference in self.references:
             repository = "/".join(reference.removeprefix(REFERENCE).split("/")[:2])
             if not Quant.objects.filter(repository__iexact=repository).exists():
@@ -168,4 +168,4 @@ def _version_of(build: Build) -> str:
 
 
 def _unplanned(settings: Settings) -> Settings:
-    return fitting.for_any_machine(settings).changed(**Settings.defaults("flash_attention", "no_mmap"))
+    return fitting.for_any_machine(settings).changed(**Settings.defaults("flash_attention"))

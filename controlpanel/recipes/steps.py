@@ -91,7 +91,7 @@ def so_far(application: Application) -> Iterator[Step]:
     server = progress.server
     yield Step.of(server, f"Start {application.name}") if server else Step(TO_DO, f"Plan and start {application.name}")
     if application.state == Application.State.SUCCEEDED:
-        yield Step(DONE, "Check an answer")
+        yield Step(DONE if application.answer else SKIPPED, "Check an answer")
     elif server and server.state == State.RUNNING:
         yield Step(UNDER_WAY if application.is_working else application.state, "Check an answer")
     else:

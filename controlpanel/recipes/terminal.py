@@ -9,7 +9,7 @@ from controlpanel.protocol import Cause
 from controlpanel.recipes import CAUTION, applying, driver, shelf, steps
 from controlpanel.recipes.forms import ChoicesForm
 from controlpanel.recipes.models import Application
-from controlpanel.recipes.outline import Outline, Verdict
+from controlpanel.recipes.outline import Outcome, Outline
 from controlpanel.recipes.parts import Parts
 from controlpanel.recipes.reading import read, tidy
 from servers.models import Node
@@ -29,7 +29,7 @@ def _outline(text: str, node: str | None, name: str) -> Outline:
     deadline = time.monotonic() + CHECKS_PATIENCE
     while True:
         outline = Outline(Parts(tidy(text), machine), None, form.cleaned_data["name"])
-        if not outline.having(Verdict.CHECKING) or time.monotonic() > deadline:
+        if not outline.having(Outcome.CHECKING) or time.monotonic() > deadline:
             return outline
         time.sleep(0.2)
 
@@ -48,11 +48,9 @@ def show(text: str, node: str | None, name: str) -> Iterator[str]:
         raise Refused("It cannot be applied as things stand.")
 
 
-def apply(
-    text: str, node: str | None, name: str = "", install_tools: bool = False, force: bool = False
-) -> Iterator[str]:
+def apply(text: str, node: str | None, name: str = "", **choices: bool) -> Iterator[str]:
     try:
-        application = applying.begin(_outline(text, node, name), install_tools=install_tools, force=force)
+        application = applying.begin(_outline(text, node, name), **choices)
     except DoesNotFit as refusal:
         raise Refused(f"{refusal}\n--force applies it anyway.") from refusal
     watchers: dict[object, Watcher] = {}
@@ -78,7 +76,8 @@ def _failure(application: Application) -> Iterator[str]:
         if run.diagnosis and run.diagnosis.cause == Cause.TOOLS:
             yield "Add --install-tools to install that."
     if application.can_be_forced:
-        yield "--force goes on anyway."
+        flag = "--force" if application.stopped_by == Application.Guard.ROOM else "--ignore-mismatch"
+        yield f"{flag} goes on anyway."
     yield "The same command continues it, and keeps what it has so far."
 
 

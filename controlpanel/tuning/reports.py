@@ -10,8 +10,8 @@ from typing import Any
 from controlpanel.llama.search import noise
 from controlpanel.llama.spelling import flat, spell
 from controlpanel.protocol import Reading
+from controlpanel.spreadsheets import as_text_cell
 from controlpanel.tuning.models import Study, middle
-from controlpanel.units import as_text_cell
 from servers import differences
 
 SPEEDS = {"prompt_tps": "Prompt", "generation_tps": "Generation"}

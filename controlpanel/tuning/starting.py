@@ -96,7 +96,10 @@ def benchmark(profile: Profile, by: User | None, *, against: Build | None = None
         )
         job = _hold_node(profile, spec, f"Benchmark {name} before and after", by)
     elif live := live_server(profile):
-        builds, spec = [revision.build], BenchSpec(subjects=[_subject(revision, name, name, live)], **sizes)
+        builds, spec = (
+            [revision.build],
+            BenchSpec(subjects=[_subject(revision, name, name, live)], stall_seconds=stall, **sizes),
+        )
         job = Run.objects.start_job(revision.node, spec, f"Benchmark {name}", by)
     else:
         small = Settings.defaults(*HARMFUL) | {"context": 512, "slots": 1}  # or an f16 cache might not fit

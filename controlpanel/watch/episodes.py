@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from controlpanel.watch.ailments import AILMENTS, SILENT
+from controlpanel.watch.ailments import AILMENTS, IDLE, SILENT
 from controlpanel.watch.models import Alert
 from controlpanel.watch.symptoms import Symptom
 from servers.models import Node
@@ -37,8 +37,11 @@ class Episodes:
                 if not episode.is_open and episode.ill_for >= AILMENTS[kind].hold:
                     Alert.objects.begin(node, kind, about, sentence)
                     episode.is_open = has_news = True
+        # Nothing is known to be well on a silent node. But a rented one that stays silent has been stopped.
+        has_gone = episodes.get((SILENT.kind, ""), _Episode()).is_open
+        ending = (SILENT.kind, IDLE.kind) if has_gone else (SILENT.kind,)
         for kind, about in episodes.keys() - said.keys():
-            if is_silent and kind != SILENT.kind:  # then nothing is known to be well
+            if is_silent and kind not in ending:
                 continue
             episode = episodes[kind, about]
             episode.well_for += seconds

@@ -21,13 +21,16 @@ class CardField(forms.ChoiceField):
         return card.title if card else super().to_python(value)
 
 
+LARGEST_CONTEXT, MOST_SLOTS, LARGEST_UBATCH, MOST_RAM = 2**24, 64, 16_384, 100_000
+
+
 class WishForm(forms.Form):
     """A field with a mistake counts as empty, and the page says so."""
 
-    context = forms.IntegerField(min_value=256, max_value=2**24, required=False)
-    slots = forms.IntegerField(label="Requests at once", min_value=1, max_value=64, required=False, initial=1)
+    context = forms.IntegerField(min_value=256, max_value=LARGEST_CONTEXT, required=False)
+    slots = forms.IntegerField(label="Requests at once", min_value=1, max_value=MOST_SLOTS, required=False, initial=1)
     cache = forms.ChoiceField(choices=[(each, each) for each in get_args(CacheType)], required=False)
-    ubatch = forms.IntegerField(min_value=32, max_value=16_384, required=False)
+    ubatch = forms.IntegerField(min_value=32, max_value=LARGEST_UBATCH, required=False)
     empty = forms.BooleanField(label="As if no server ran", required=False)
     node = forms.ModelChoiceField(Node.objects.select_related("status"), required=False)
     build = forms.ModelChoiceField(Build.objects.none(), required=False)
@@ -37,7 +40,7 @@ class WishForm(forms.Form):
         required=False,
     )
     cards = forms.IntegerField(min_value=1, max_value=MOST_CARDS, required=False)
-    ram = forms.IntegerField(label="RAM", min_value=1, max_value=100_000, required=False)
+    ram = forms.IntegerField(label="RAM", min_value=1, max_value=MOST_RAM, required=False)
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)

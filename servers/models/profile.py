@@ -240,7 +240,9 @@ class Profile(models.Model):
     @property
     def serving_revision(self) -> Revision:
         """The one that a request would meet."""
-        return self.run.revision if self.run and self.run.is_wanted and self.run.revision else self.revision
+        run = self.run
+        is_behind = run and run.is_wanted and run.revision_id != self.current_id
+        return run.revision if is_behind and run and run.revision else self.revision
 
     @cached_property
     def latest_that_told(self) -> list[Run]:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from django.conf import settings
 from django.db import models, transaction
+from django.db.models.fields.json import KT
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.text import capfirst
@@ -30,6 +31,12 @@ def log_of(run_id: uuid.UUID) -> LogFile:
     return LogFile(settings.DATA.logs / f"{run_id}.log")
 
 
+def as_shown(state: str, *, is_online: bool, is_wanted: bool) -> str:
+    if state not in LIVE:
+        return state
+    return UNKNOWN if not is_online else state if is_wanted else State.STOPPING.value
+
+
 class Runs(models.QuerySet["Run"]):
     def live(self) -> Self:
         return self.filter(state__in=LIVE)
@@ -42,6 +49,16 @@ class Runs(models.QuerySet["Run"]):
 
     def jobs(self) -> Self:
         return self.exclude(kind=Kind.SERVER)
+
+    def being_measured(self) -> set[str]:
+        """The ids of the servers that a benchmark is using as they run."""
+        return set(self.live().filter(kind=Kind.BENCH).values_list(KT("spec__subjects__0__live"), flat=True))
+
+    def yielding(self) -> list["Run"]:
+        """The servers that may be stopped to make room, the oldest first."""
+        measured = Run.objects.being_measured()
+        on_demand = self.servers().wanted().filter(profile__mode="on-demand").order_by("created_at")
+        return [run for run in on_demand if str(run.pk) not in measured]
 
     def holding_the_node(self) -> Self:
         """Jobs that start servers of their own. No other server starts on that node meanwhile."""
@@ -214,9 +231,7 @@ class Run(models.Model):
 
     @property
     def shown_state(self) -> str:
-        if self.is_live and not self.node.is_online:
-            return UNKNOWN
-        return State.STOPPING.value if self.is_live and self.stop_requested_at else self.state
+        return as_shown(self.state, is_online=not self.is_live or self.node.is_online, is_wanted=self.is_wanted)
 
     @property
     def shown_detail(self) -> str:

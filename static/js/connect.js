@@ -18,7 +18,10 @@ form.addEventListener("input", async (event) => {
     if (response.redirected) return location.reload(); // logged out
     const fresh = document.getElementById("chosen").cloneNode();
     fresh.innerHTML = await response.text();
-    if (response.ok) patch(document.getElementById("chosen"), fresh);
+    if (!response.ok) return;
+    const model = fresh.querySelector("#model")?.value; // another, if the key may not use the chosen one
+    patch(document.getElementById("chosen"), fresh);
+    if (model) form.elements.model.value = model;
   } catch {} // a later choice, or a broken connection, which the page shows
 });
 

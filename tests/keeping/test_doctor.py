@@ -87,4 +87,8 @@ def test_it_tells_working_gpus_from_a_lost_one_and_a_broken_driver(driver):
 def test_it_names_missing_build_tools(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
-    assert "lacks git; CMake 3.21 or newer; ninja or make; a C++17 compiler" in next(machine.build_tools()).message
+    data = DataDir(tmp_path)
+    assert "lacks git; CMake 3.21 or newer; ninja or make; a C++17 compiler" in next(machine.build_tools(data)).message
+    (installed := data.node / "toolchains" / "0123" / "bin").mkdir(parents=True)
+    (installed / "git").symlink_to("/bin/true")
+    assert "lacks CMake" in next(machine.build_tools(data)).message

@@ -53,13 +53,12 @@ def test_a_folder_and_a_missing_file_are_named(tmp_path):
     ("change", "cause"),
     [
         (lambda manifest, _: manifest.update(format=2, tables="of another shape"), "from a newer release"),
-        (lambda manifest, _: manifest.update(release="100.0"), "newer release (release 100.0"),
         (lambda manifest, _: manifest.pop("tables"), "manifest cannot be read at 'tables'"),
         (lambda manifest, _: manifest["logs"].update({"../secret_key": 0}), "manifest cannot be read at 'logs"),
         (lambda _, members: members.update({"../elsewhere": "x"}), "'../elsewhere', which is no part"),
         (lambda _, members: members.pop("secret_key"), "secret_key is missing"),
     ],
-    ids=["format", "release", "manifest", "log's path", "member's path", "member"],
+    ids=["format", "manifest", "log's path", "member's path", "member"],
 )
 def test_a_backup_that_is_newer_or_has_been_changed_is_refused(tmp_path, change, cause):
     assert cause in refusal_of(releases.spoilt_backup(tmp_path / "file", change))

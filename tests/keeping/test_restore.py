@@ -66,12 +66,12 @@ def test_a_newer_releases_data_is_refused(kept, sql):
     assert state(kept) == before
 
 
-@pytest.mark.thorough
 def test_the_way_back_from_a_newer_release_keeps_its_data(kept, sql, tmp_path):
     sql("INSERT INTO django_migrations (app, name, applied) VALUES ('later', '0001_initial', '2099-01-01')")
     sql("CREATE TABLE later_thing AS SELECT 1 AS id, 'precious' AS name")
     sql("CREATE TABLE someone_elses (id PRIMARY KEY)")
-    saved = re.search(r"backed up in (\S+)", kept.cli("restore", BACKUP, "--overwrite"))[1]
+    earlier = releases.spoilt_backup(tmp_path / "upgrade.zip", lambda manifest, _: manifest.update(release="100.0"))
+    saved = re.search(r"backed up in (\S+)", kept.cli("restore", earlier, "--overwrite"))[1]
     assert rows_in(saved)["later_thing"]["1"]["name"] == "precious"
     assert releases.tables(kept.data).keys() & {"later_thing", "someone_elses"} == {"someone_elses"}
     assert "newer release (it has the migration later.0001" in Panel(tmp_path / "new").cli("restore", saved, status=1)

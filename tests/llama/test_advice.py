@@ -81,12 +81,17 @@ def test_gpu_flags_on_a_cpu_build_are_named_together(two_cards):
     [
         "-c 65536 -fa on -ctk q8_0 -ctv q8_0 -t 8 --jinja --temp 1",
         "-c 65536 -np 4 -kvu -ngl 99 -ncmoe 50 -ts 55,8",
-        "-c 393216 --rope-scaling yarn --rope-scale 2 --yarn-orig-ctx 196608",
+        "-c 393216 --rope-scaling yarn --rope-scale 2 --override-kv minimax-m2.context_length=int:393216",
         "--rope-freq-base 5000000 --rope-freq-scale 1",
     ],
 )
 def test_nothing_is_said_of_a_sound_command(two_cards, text):
     assert said(text, two_cards)[1] == []
+
+
+def test_yarn_alone_does_not_lift_a_newer_builds_cap(two_cards):
+    findings = said("-c 393216 -np 1 --rope-scaling yarn --rope-scale 2", two_cards)[1]
+    assert "Add --override-kv ARCHITECTURE.context_length=int:393216" in str(findings)
 
 
 @pytest.mark.parametrize(

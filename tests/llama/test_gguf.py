@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controlpanel.llama.gguf import BadHeader, Header, read_header
+from controlpanel.llama.gguf import read_header
+from controlpanel.llama.header import BadHeader, Header
 
 TEXT = st.text(min_size=1, max_size=20)
 VALUES = st.one_of(

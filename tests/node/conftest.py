@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from controlpanel.node.gpus import Nvml
-from controlpanel.node.run import Machine
+from controlpanel.node.run import Shared
 from controlpanel.node.supervisor import Supervisor
 from controlpanel.protocol import Manifest, Order, ServerSpec
 from tests.support.panel import kill_runs
@@ -21,7 +21,7 @@ class Bench:
         self.new_worker()
 
     def new_worker(self):
-        self.supervisor = Supervisor(Machine(self.home, Nvml()))
+        self.supervisor = Supervisor(Shared(self.home, Nvml()))
 
     def send(self):
         self.supervisor.offer(Manifest(panel=self.panel, orders=tuple(self.orders.values())).text)

@@ -17,7 +17,7 @@ from controlpanel.llama.settings import Settings
 from controlpanel.llama.spelling import flat, spell
 from controlpanel.node import launching
 from controlpanel.node.cgroups import Cgroups
-from controlpanel.node.jobs.scan import describe
+from controlpanel.node.quants import describe
 from controlpanel.protocol import Device
 from controlpanel.units import MIB
 from tests.support import ggufs, tools, vulkan
@@ -163,7 +163,7 @@ def test_a_kill_is_blamed_on_memory_only_if_the_kernel_counted_one(bench, tmp_pa
     events = tmp_path / "sys/fs/cgroup/memory.events"
     events.parent.mkdir(parents=True)
     events.write_text("oom_kill 3\n")
-    bench.supervisor.machine.cgroups = Cgroups(tmp_path)
+    bench.supervisor.shared.cgroups = Cgroups(tmp_path)
     run = bench.serve("--load-until", tmp_path / "never")
     pid = bench.until(run, where=lambda report: report.pid).pid
     events.write_text(f"oom_kill {3 + by_the_kernel}\n")

@@ -4,7 +4,7 @@ import os
 
 import psutil
 
-from controlpanel.node import release
+from controlpanel.node import freeing
 from controlpanel.node.gpus import Nvml
 from controlpanel.node.hardware import Sampler
 from controlpanel.protocol import Gpu, GpuProcess
@@ -33,7 +33,9 @@ def test_every_figure_of_a_card_is_read(driver, tmp_path):
             pcie_width=8,
             pcie_width_max=16,
             processes=(
-                GpuProcess(pid=os.getpid(), name=psutil.Process().name(), memory=20000 * MIB),
+                GpuProcess(
+                    pid=os.getpid(), name=psutil.Process().name(), user=psutil.Process().username(), memory=20000 * MIB
+                ),
                 GpuProcess(pid=4194000),
             ),
         ),
@@ -124,6 +126,6 @@ def test_a_start_waits_for_memory_that_is_freed_late_and_says_why(driver, bench,
 
 
 def test_the_wait_for_memory_has_an_end(driver, bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(release, "PATIENCE", 1)
+    monkeypatch.setattr(freeing, "PATIENCE", 1)
     _stop_a_server_that_keeps_its_memory(driver, bench, tmp_path)
     assert bench.until(bench.serve(name="next"), "running").attempt == 1

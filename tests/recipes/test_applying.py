@@ -245,7 +245,8 @@ def test_each_file_system_has_to_suffice_by_itself(machine):
     assert [check.verdict for check in made.checks if check.subject == "Disk"] == ["enough", "short"]
     with pytest.raises(Refused, match="It needs 6 GiB in /, which has 1 GiB free"):
         applying.begin(made)
-    assert applying.begin(made, force=True).is_forced
+    forced = applying.begin(made, force=True)
+    assert (forced.is_forced, forced.ignores_mismatch) == (True, False)
 
 
 def test_the_node_is_asked_once_for_its_tools(machine):

@@ -1,11 +1,13 @@
 """The programs that the tests need. `python -m tests.support.tools` installs those that are missing."""
 
 import concurrent.futures
+import functools
 import os
 import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from controlpanel import conda
@@ -13,6 +15,7 @@ from controlpanel.errors import Refused
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".tools"
+AS_ROOT = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
 
 # name: (conda-forge's package, its program, whether one on PATH will do)
 FROM_CONDA = {
@@ -22,7 +25,6 @@ FROM_CONDA = {
     "postgresql": ("postgresql 18.*", "postgres", False),
     "compose": ("docker-compose", "docker-compose", False),
     "nginx": ("nginx", "../sbin/nginx", False),
-    "promtool": ("prometheus", "promtool", False),
     "node": ("nodejs 24.*", "node", False),
     "git": ("git", "git", True),
     "lavapipe": ("mesa-lavapipe", f"../share/vulkan/icd.d/lvp_icd.{platform.machine()}.json", False),
@@ -32,6 +34,7 @@ FROM_CONDA = {
     "c++": ("cxx-compiler", "c++", True),
     "cc": ("c-compiler", "cc", True),
 }
+PROMTOOL_IN = ("promtool", "prometheus")  # the first in newer releases of Debian
 # name: (npm's package, its file)
 FROM_NPM = {
     "pi": ("@earendil-works/pi-coding-agent@1.10.0", ".bin/pi"),
@@ -42,6 +45,8 @@ FROM_NPM = {
 def find(name):
     if name in FROM_NPM:
         return next(TOOLS.glob(f"{name}/node_modules/{FROM_NPM[name][1]}"), None)
+    if name == "promtool":
+        return shutil.which("promtool", path=f"{TOOLS}/promtool/usr/bin:{os.environ['PATH']}")
     if name == "ip":
         return shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     if name == "chromium":
@@ -68,10 +73,15 @@ def _succeeds(*argv, **env):
     )
 
 
+@functools.cache
+def _update_apt():
+    return _succeeds(*AS_ROOT, "apt-get", "update", "-qq")
+
+
 def _install_with_apt(*choices):
-    root = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
-    return _succeeds(*root, "apt-get", "update", "-qq") and any(
-        _succeeds(*root, "apt-get", "install", "-qqy", package, DEBIAN_FRONTEND="noninteractive") for package in choices
+    return _update_apt() and any(
+        _succeeds(*AS_ROOT, "apt-get", "install", "-qqy", package, DEBIAN_FRONTEND="noninteractive")
+        for package in choices
     )
 
 
@@ -88,6 +98,16 @@ def _install_chromium():
         )
     if not find("chromium"):
         raise Refused("installing it with apt-get needs root, and Playwright could not download its own")
+
+
+def _install_promtool():
+    """conda-forge's Prometheus lacks it. Debian's is only unpacked, as installing it would start a server."""
+    (folder := TOOLS / "promtool").mkdir(parents=True, exist_ok=True)
+    _update_apt()
+    with tempfile.TemporaryDirectory() as downloads:
+        if not any(_succeeds("env", "-C", downloads, "apt-get", "download", "-qq", each) for each in PROMTOOL_IN):
+            raise Refused("apt-get could not download it")
+        _succeeds("dpkg-deb", "--extract", *Path(downloads).glob("*.deb"), folder)
 
 
 def _install_from_npm(name):
@@ -112,11 +132,15 @@ def _install(names):
             elif name == "ip":
                 if not _install_with_apt("iproute2"):
                     raise Refused("installing iproute2 with apt-get needs root")
+            elif name == "promtool":
+                _install_promtool()
             elif name in FROM_NPM:
                 _install_from_npm(name)
             else:
                 shutil.rmtree(TOOLS / name, ignore_errors=True)
                 conda.install(conda.solve([FROM_CONDA[name][0]]), TOOLS / name)
+            if not find(name):
+                raise Refused("its package does not have it")
         except Refused as refusal:
             left_out[name] = refusal
     return left_out
@@ -124,7 +148,7 @@ def _install(names):
 
 def install_missing():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        chromium = pool.submit(_install, ["chromium", "ip"])  # as slow as all the rest
+        chromium = pool.submit(_install, ["chromium", "ip", "promtool"])  # as slow as all the rest
         left_out = _install([*FROM_CONDA, *FROM_NPM]) | chromium.result()
     for name, reason in left_out.items():
         print(f"Left out {name}, and so the tests that need it: {reason}")

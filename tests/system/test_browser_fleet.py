@@ -21,7 +21,7 @@ POD = {"RUNPOD_POD_ID": "abc123def456gh"}
 
 def test_a_node_is_added_used_watched_drained_and_removed(visit, panel, furnished, driver, tmp_path):
     admin = panel.login()
-    admin.make_profile("tiny")
+    admin.make_profile("tiny", extra="-n 16")
     page = visit(panel.url, admin)
     driver.plug_in(nvml.card(0, used_mib=9000, utilisation=55), nvml.card(1, lanes=4, max_lanes=4))
     with Remote(tmp_path / "pod", driver.env | POD) as node, Receiver() as hook:

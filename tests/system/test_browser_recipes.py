@@ -24,6 +24,7 @@ def guide(hub, vram_library, tmp_path):
     shards = ggufs.write_model(tmp_path / "hub" / name, shards=5, layers=12, hidden=4096, context=32768)
     revision = hub.publish("unsloth/MiniMax-M3-GGUF", {f"UD-IQ3_XXS/{shard.name}": shard for shard in shards})
     text = shelf.shipped()["minimax-m3-pod"].text.replace("pull/24523", "pull/7")
+    text = text.replace("top_k = 40", 'top_k = 40\nextra = ["-n", "8"]')  # random weights never end an answer
     (tmp_path / "pod.toml").write_text(text.replace("https://github.com/ggml-org/llama.cpp", project.url))
     return project, revision
 

@@ -23,6 +23,13 @@ class ApiKeys(models.QuerySet["ApiKey"]):
     def usable(self) -> Self:
         return self.unrevoked().exclude(expires_at__lte=timezone.now())
 
+    def matching(self, secret: str) -> Self:
+        return self.usable().filter(digest=digest(secret.strip()))
+
+    def shown_in(self, authorization: str) -> Self:
+        scheme, _, secret = authorization.strip().partition(" ")
+        return self.matching(secret) if scheme.lower() == "bearer" else self.none()
+
     def issue(self, user: User | None, name: str, **terms: Any) -> str:
         """Returns the key itself, which is stored nowhere."""
         secret = f"ly-{secrets.token_urlsafe(32)}"

@@ -52,7 +52,13 @@ def chat(request: Request, pk: UUID | None = None) -> HttpResponse:
         chosen = [by_name[name.lower()] for name in names if name.lower() in by_name]
         last = conversation.profile_id if conversation else None
         likeliest = sorted(
-            profiles, key=lambda each: (each.pk != last, each.state != State.RUNNING, not each.is_default)
+            profiles,
+            key=lambda each: (
+                each.pk != last,
+                each.state != State.RUNNING,
+                not each.takes_requests,
+                not each.is_default,
+            ),
         )
         context |= box.context(thread, chosen or likeliest[:1])
     return render(request, "chat/chat.html", context)

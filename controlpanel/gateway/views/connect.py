@@ -13,7 +13,7 @@ from django.views.decorators.http import require_http_methods, require_POST
 
 from controlpanel import addresses
 from controlpanel.accounts.access import Request
-from controlpanel.accounts.models import Activity, digest
+from controlpanel.accounts.models import Activity
 from controlpanel.forms import PastedField, posted
 from controlpanel.gateway.directory import Caller, Directory
 from controlpanel.gateway.forms import KeyForm
@@ -50,7 +50,7 @@ def connect(request: Request) -> HttpResponse:
 def _setup(request: Request, secret: str) -> dict[str, Any]:
     """The key comes only in a form's body, as an address would be logged."""
     given = request.GET.dict() | request.POST.dict()
-    key = request.user.keys.usable().filter(digest=digest(secret)).first() if secret else None
+    key = request.user.keys.matching(secret).first() if secret else None
     names = Directory.load().names(Caller.of(key) if key else Caller.chatting(request.user))
 
     def need(name: str) -> tuple[bool, ...]:

@@ -13,7 +13,7 @@ from controlpanel.accounts.access import Request
 from controlpanel.gateway.forms import UsageForm
 from controlpanel.gateway.models import Call, Use
 from controlpanel.gateway.switchboard import dispatcher
-from controlpanel.units import as_text_cell
+from controlpanel.spreadsheets import as_text_cell
 
 MOST_SHOWN = 50
 WHO = {"person": "user__username", "key": "via", "model": "model"}

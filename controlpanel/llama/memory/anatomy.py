@@ -135,6 +135,11 @@ class Anatomy:
         self.parts.append(self.outer["output"])
 
     @property
+    def can_quantise_cache(self) -> bool:
+        """A head has to fill whole blocks."""
+        return all(layer.key_size % 32 == 0 for layer in self.layers)
+
+    @property
     def is_tied(self) -> bool:
         return "output" in self.outer and self.outer["output"].name.startswith("token_embd")
 

@@ -3,13 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from controlpanel.llama.findings import Repair
 from controlpanel.llama.memory.estimate import Estimate, Load, Verdict
 from controlpanel.llama.memory.planner import plan, plan_on_gpus_alone
-from controlpanel.llama.settings import Settings
+from controlpanel.llama.settings import UNQUANTISED, Settings
 from controlpanel.units import GIB
 
 STEP = 1024  # tokens
 LARGE_UBATCH = 2048
+
+HALVING = Repair(
+    "Halve the KV cache with q8_0", {"cache_type_k": "q8_0", "cache_type_v": "q8_0", "flash_attention": True}
+)
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,11 @@ def choices(load: Load, wanted: Settings, planned: Estimate) -> Iterator[Choice]
         made = plan(load, settings, machine)
         return None if planned.verdict is Verdict.EXPERTS and made.verdict in (Verdict.LAYERS, Verdict.CPU) else made
 
-    if planned.verdict is not Verdict.GPU and wanted.cache_type_k in (None, "f16", "bf16", "f32"):
-        halved = plan(load, wanted.changed(cache_type_k="q8_0", cache_type_v="q8_0", flash_attention=True), machine)
+    if planned.verdict is not Verdict.GPU and wanted.cache_type_k in UNQUANTISED and load.model.can_quantise_cache:
+        halved = plan(load, wanted.changed(**HALVING.changes), machine)
         is_gain = halved.verdict is not planned.verdict or planned.host.total - halved.host.total > GIB
-        if halved.fits and is_gain and all(layer.key_size % 32 == 0 for layer in load.model.layers):
-            yield Choice("Halve the KV cache with q8_0", halved)
+        if halved.fits and is_gain:
+            yield Choice(HALVING.label, halved)
     on_gpus = largest_context(load, wanted, lambda each: plan_on_gpus_alone(load, each, machine))
     if on_gpus and on_gpus.context_per_request != planned.context_per_request:
         yield Choice(f"Use {on_gpus.context_per_request:,} tokens, the most that fits in GPU memory", on_gpus)

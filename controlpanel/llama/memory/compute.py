@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from controlpanel.llama.memory.anatomy import Layer, Part
 from controlpanel.llama.memory.buffers import Graph, Value
 from controlpanel.llama.memory.layout import HOST, Layout
+from controlpanel.llama.settings import UNQUANTISED
 from controlpanel.units import MIB
 
 MOST_DRIFT = 320 * MIB  # each delta-net layer can leave a gap in the buffer that is never used again
@@ -29,7 +30,7 @@ class _Pass:
         self.tokens = -(-layout.ubatch // layout.slots) * layout.slots
         self.per_element = 4 * self.tokens
         self.copies_weights = layout.offloads_ops and self.tokens >= 32
-        self.rotates = layout.settings.cache_type_k not in (None, "f16", "bf16", "f32")  # which suits quantising
+        self.rotates = layout.settings.cache_type_k not in UNQUANTISED  # which suits quantising
         self.masks: dict[bool, Value] = {}
         self.indices: dict[bool, Value] = {}
         self.parts: dict[str, Part] = {}

@@ -122,8 +122,7 @@ class Estimate:
 
     @property
     def context_per_request(self) -> int:
-        trained = self.layout.model.trained_context
-        return self.layout.cells if self.settings.rope_scaling == "yarn" else min(self.layout.cells, trained or 2**30)
+        return min(self.layout.cells, self.settings.claimed_context or self.layout.model.trained_context or 2**30)
 
     @cached_property
     def speed(self) -> SpeedRange:

@@ -12,7 +12,7 @@ import regex
 from controlpanel.errors import Refused
 from controlpanel.llama.memory.anatomy import Anatomy, Layer, Part, row_bytes
 from controlpanel.llama.memory.machine import Machine
-from controlpanel.llama.settings import Settings
+from controlpanel.llama.settings import USUAL_SLOTS, Settings, padded
 
 HOST = -1  # as an index, the last of a list that has the cards and then the host
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
@@ -33,13 +33,13 @@ class Layout:
         is_whole = HOST not in self.devices and not (overrides or self.has_kv_on_host)
         self.is_pipelined = len(self.cards) > 1 and is_whole and settings.split_mode in (None, "layer")
 
-        self.slots = settings.slots or 4
+        self.slots = settings.slots or USUAL_SLOTS
         self.streams = settings.context_shares
-        self.context = _padded(settings.context or model.trained_context or 4096)
-        self.cells = _padded(self.context // self.streams)
-        self.ubatch = min(settings.ubatch or 512, settings.batch or 2048, self.context)
+        self.context = padded(settings.context or model.trained_context or 4096)
+        self.cells = padded(self.context // self.streams)
+        self.ubatch = min(settings.micro_batch, self.context)
         seen = model.window * (self.slots // self.streams) + self.ubatch
-        self.window_cells = self.cells if self._has("--swa-full") else _padded(min(self.cells, seen))
+        self.window_cells = self.cells if self._has("--swa-full") else padded(min(self.cells, seen))
         self.has_flash_attention = settings.flash_attention is not False
         self.widest_value = max(layer.value_width for layer in model.layers)
 
@@ -135,10 +135,6 @@ class Layout:
         for layer, device in zip(self.model.layers, self.devices, strict=False):
             totals[HOST if self.has_kv_on_host else device] += self.cache_of(layer)
         return totals
-
-
-def _padded(cells: int) -> int:
-    return -(-cells // 256) * 256
 
 
 _SINGLE = struct.Struct("f")

@@ -64,7 +64,8 @@ class Card:
     def bandwidth(self) -> int | None:
         """Bytes a second."""
         title = re.sub(r"\s+", " ", self.title.upper())
-        return next((speed * 10**9 for name, (_, speed) in COMMON_CARDS.items() if name.upper() in title), None)
+        named = (card for name, card in COMMON_CARDS.items() if re.search(rf"{re.escape(name.upper())}(?!\d)", title))
+        return next((speed * 10**9 for _, speed in named), None)
 
 
 @dataclass(frozen=True)

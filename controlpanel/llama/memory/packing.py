@@ -21,7 +21,7 @@ class Piece:
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class Tier:
     """A layer, or the output."""
 
     core: int  # with its cache
@@ -32,13 +32,13 @@ class Slot:
     def whole(self) -> int:
         return self.core + self.loose
 
-    def fused(self) -> "Slot":
-        return Slot(self.whole, (), 0)
+    def fused(self) -> "Tier":
+        return Tier(self.whole, (), 0)
 
 
 @dataclass(frozen=True)
 class Packing:
-    borders: list[int]  # where each card's slots begin, and then where the last one's end. Earlier slots are in RAM.
+    borders: list[int]  # where each card's tiers begin, and then where the last one's end. Earlier tiers are in RAM.
     kept: set[Piece]
 
     @property
@@ -46,10 +46,10 @@ class Packing:
         return [end - start for start, end in zip(self.borders, self.borders[1:], strict=False)]
 
 
-def spread(slots: Sequence[Slot], rooms: Sequence[int]) -> Packing | None:
-    """With the core of every slot on a card, and each card about as full as the others. None if that cannot be."""
-    cores, loose = [0, *accumulate(slot.core for slot in slots)], [0, *accumulate(slot.loose for slot in slots)]
-    earliest = [len(slots)]  # for each card, the first slot from which it and the later cards could take all
+def spread(tiers: Sequence[Tier], rooms: Sequence[int]) -> Packing | None:
+    """With the core of every tier on a card, and each card about as full as the others. None if that cannot be."""
+    cores, loose = [0, *accumulate(tier.core for tier in tiers)], [0, *accumulate(tier.loose for tier in tiers)]
+    earliest = [len(tiers)]  # for each card, the first tier from which it and the later cards could take all
     for room in reversed(rooms):
         earliest.insert(0, min(earliest[0], bisect_left(cores, cores[earliest[0]] - room)))
     if earliest[0]:
@@ -58,12 +58,12 @@ def spread(slots: Sequence[Slot], rooms: Sequence[int]) -> Packing | None:
     loads = [core + share * rest for core, rest in zip(cores, loose, strict=True)]
 
     def filling(card: int, start: int, end: int) -> list[Piece]:
-        return _fill(slots[start:end], rooms[card] - cores[end] + cores[start])
+        return _fill(tiers[start:end], rooms[card] - cores[end] + cores[start])
 
     def worth(card: int, start: int, end: int) -> int:
         """What this card keeps, and what the later ones could."""
         later = min(loose[-1] - loose[end], sum(rooms[card + 1 :]) - cores[-1] + cores[end])
-        later = _size(filling(card + 1, end, len(slots))) if card + 2 == len(rooms) else later
+        later = _size(filling(card + 1, end, len(tiers))) if card + 2 == len(rooms) else later
         return (_size(filling(card, start, end)) + later) // CLOSE_ENOUGH
 
     borders = [0]
@@ -73,21 +73,21 @@ def spread(slots: Sequence[Slot], rooms: Sequence[int]) -> Packing | None:
         ends = range(max(start, earliest[card + 1]), bisect_right(cores, cores[start] + room))
         nearest = sorted(ends, key=lambda end: abs(loads[end] - even))[: 2 * NEARBY + 1]
         borders.append(max(nearest, key=lambda end: worth(card, start, end)))
-    borders.append(len(slots))
+    borders.append(len(tiers))
     return Packing(borders, {piece for card in range(len(rooms)) for piece in filling(card, *borders[card : card + 2])})
 
 
-def from_the_end(slots: Sequence[Slot], rooms: Sequence[int], *, cores_first: bool) -> Packing:
-    """As many of the last slots as there is room for. Without `cores_first`, each card splits only one of them."""
-    borders, kept = [len(slots)], set()
+def from_the_end(tiers: Sequence[Tier], rooms: Sequence[int], *, cores_first: bool) -> Packing:
+    """As many of the last tiers as there is room for. Without `cores_first`, each card splits only one of them."""
+    borders, kept = [len(tiers)], set()
     for room in reversed(rooms):
         start = end = borders[0]
         left = room
-        while start and slots[start - 1].core <= left:
+        while start and tiers[start - 1].core <= left:
             start -= 1
-            left -= slots[start].core if cores_first else slots[start].whole
+            left -= tiers[start].core if cores_first else tiers[start].whole
         borders.insert(0, start)
-        kept.update(_fill(slots[start:end], room - sum(slot.core for slot in slots[start:end])))
+        kept.update(_fill(tiers[start:end], room - sum(tier.core for tier in tiers[start:end])))
     return Packing(borders, kept)
 
 
@@ -95,14 +95,14 @@ def _size(pieces: Sequence[Piece]) -> int:
     return sum(piece.size for piece in pieces)
 
 
-def _fill(slots: Sequence[Slot], room: int) -> list[Piece]:
+def _fill(tiers: Sequence[Tier], room: int) -> list[Piece]:
     """Whole layers from the last one down, and then the best mix from the few layers where the room runs out."""
-    waiting = [slot for slot in reversed(slots) if slot.pieces]
-    taken = [0, *accumulate(slot.loose for slot in waiting)]
+    waiting = [tier for tier in reversed(tiers) if tier.pieces]
+    taken = [0, *accumulate(tier.loose for tier in waiting)]
     whole = bisect_right(taken, room) - 1
     sure = whole if whole == len(waiting) else max(0, whole - 1)
-    mix = _best_mix([piece for slot in waiting[sure : whole + 3] for piece in slot.pieces], room - taken[sure])
-    return [*chain.from_iterable(slot.pieces for slot in waiting[:sure]), *mix]
+    mix = _best_mix([piece for tier in waiting[sure : whole + 3] for piece in tier.pieces], room - taken[sure])
+    return [*chain.from_iterable(tier.pieces for tier in waiting[:sure]), *mix]
 
 
 def _best_mix(pieces: Sequence[Piece], room: int) -> list[Piece]:

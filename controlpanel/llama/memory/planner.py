@@ -10,8 +10,8 @@ from typing import Any
 from controlpanel.llama.memory.estimate import Estimate, Load, estimate
 from controlpanel.llama.memory.layout import EXPERTS, Layout
 from controlpanel.llama.memory.machine import Machine
-from controlpanel.llama.memory.packing import Packing, Piece, Slot, from_the_end, spread
-from controlpanel.llama.settings import Settings
+from controlpanel.llama.memory.packing import Packing, Piece, Tier, from_the_end, spread
+from controlpanel.llama.settings import Settings, padded
 from controlpanel.units import GIB, MIB
 
 USUAL_CONTEXT = 32_768
@@ -31,7 +31,7 @@ Pack = Callable[[Sequence[int]], Packing | None]  # given each card's room
 
 def wish(per_request: int, slots: int = 1) -> Settings:
     """Each slot's share is a multiple of 256 cells."""
-    return Settings(context=-(-per_request // 256) * 256 * slots, slots=slots)
+    return Settings(context=padded(per_request) * slots, slots=slots)
 
 
 def usual_context(trained: int | None) -> int:
@@ -62,20 +62,20 @@ class _Planner:
         self.cards = layout.cards
         self.rooms = [machine.room_on(machine.cards[card]) for card in self.cards]
         self.has_experts = bool(self.model.header.expert_bytes)
-        self.slots = [self._slot(layout, number) for number in range(len(self.model.layers))]
-        self.slots.append(Slot(sum(part.size for part in self.model.outer.values() if part.layer >= 0), (), 0))
+        self.tiers = [self._tier(layout, number) for number in range(len(self.model.layers))]
+        self.tiers.append(Tier(sum(part.size for part in self.model.outer.values() if part.layer >= 0), (), 0))
 
-    def _slot(self, layout: Layout, number: int) -> Slot:
+    def _tier(self, layout: Layout, number: int) -> Tier:
         layer = self.model.layers[number]
         sizes: dict[str, int] = defaultdict(int)
         for name, part in layer.parts.items():
             if name.startswith("ffn_") and re.search(EXPERTS if self.has_experts else _FEED_FORWARD, part.name):
                 sizes[name.partition(".")[0]] += part.size
         loose, cache = sum(sizes.values()), 0 if layout.has_kv_on_host else layout.cache_of(layer)
-        return Slot(layer.size - loose + cache, tuple(Piece(number, *each) for each in sizes.items()), loose)
+        return Tier(layer.size - loose + cache, tuple(Piece(number, *each) for each in sizes.items()), loose)
 
     def on_gpus_alone(self) -> Estimate | None:
-        pack = partial(spread, [slot.fused() for slot in self.slots])
+        pack = partial(spread, [tier.fused() for tier in self.tiers])
         if not self.cards or not pack([max(0, room) for room in self.rooms]):
             return None
         whole = partial(self._settle, is_whole=True)
@@ -86,7 +86,7 @@ class _Planner:
             return pack([room * (card == roomiest) for card, room in enumerate(rooms)])
 
         # Cards would only hand a small model to and fro, and copy a cache that layers share.
-        is_small = sum(slot.whole for slot in self.slots) < self.rooms[roomiest] // 4
+        is_small = sum(tier.whole for tier in self.tiers) < self.rooms[roomiest] // 4
         is_indivisible = not self.model.layers[-1].has_own_cache
         alone = whole(on_one, self.wanted) if is_small or is_indivisible else None
         made = alone or whole(pack, self.wanted)
@@ -103,11 +103,11 @@ class _Planner:
         return estimate(self.load, self.wanted.model_copy(update=unused if self.cards else {}), self.machine)
 
     def _pack(self, rooms: Sequence[int]) -> Packing | None:
-        if self.has_experts and (packing := spread(self.slots, rooms)):
+        if self.has_experts and (packing := spread(self.tiers, rooms)):
             return packing
-        packing = from_the_end(self.slots, rooms, cores_first=self.has_experts)
+        packing = from_the_end(self.tiers, rooms, cores_first=self.has_experts)
         if packing.borders[0] and self.machine.offloads_output_last:
-            packing = from_the_end(self.slots[:-1], rooms, cores_first=self.has_experts)
+            packing = from_the_end(self.tiers[:-1], rooms, cores_first=self.has_experts)
         return packing if any(packing.counts) else None
 
     def _settle(self, pack: Pack, base: Settings, *, is_whole: bool = False) -> Estimate | None:
@@ -134,11 +134,11 @@ class _Planner:
     def _settings(self, packing: Packing, base: Settings, is_whole: bool) -> Settings:
         counts, first = packing.counts, packing.borders[0]
         changes = base.with_split(tuple(map(float, counts)) if len(counts) > 1 else ())
-        changes["gpu_layers"] = ALL if sum(counts) == len(self.slots) else sum(counts)
+        changes["gpu_layers"] = ALL if sum(counts) == len(self.tiers) else sum(counts)
         left_out = {
             number: names
-            for number, slot in enumerate(self.slots[first:], first)
-            if not is_whole and (names := tuple(piece.name for piece in slot.pieces if piece not in packing.kept))
+            for number, tier in enumerate(self.tiers[first:], first)
+            if not is_whole and (names := tuple(piece.name for piece in tier.pieces if piece not in packing.kept))
         }
         if left_out:
             changes |= self._keeping_in_ram(left_out, first)
@@ -148,7 +148,7 @@ class _Planner:
         """With --n-cpu-moe as far as that goes, since people know it."""
         leading = first
         while self.has_experts and leading <= max(left_out):
-            if len(left_out.get(leading, ())) < len(self.slots[leading].pieces):
+            if len(left_out.get(leading, ())) < len(self.tiers[leading].pieces):
                 break
             leading += 1
         layers_of = defaultdict(list)

@@ -50,7 +50,6 @@ class Script:
     commands: list[list[str]] = field(default_factory=list)  # none is empty
     comments: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)  # variables that were filled in
-    unknown: list[str] = field(default_factory=list)  # $NAME and $(...), which were left as they stand
     was_typographic: bool = False
 
 
@@ -285,7 +284,6 @@ class _Reader:
             return self.counted([self.variables[name]])[0]
         if groups.get("default") is not None:
             return _VARIABLE.sub(self.filled_or_kept, groups["default"].strip("\"'"))
-        self.script.unknown.append(found[0])
         return found[0]
 
     def filled_or_kept(self, variable: re.Match[str]) -> str:

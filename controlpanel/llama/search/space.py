@@ -11,7 +11,7 @@ from controlpanel.llama.memory.estimate import Estimate, Load, Verdict, estimate
 from controlpanel.llama.memory.machine import Machine
 from controlpanel.llama.mistakes import mistakes
 from controlpanel.llama.search.climb import Knob, Point
-from controlpanel.llama.settings import GpuShare, Settings
+from controlpanel.llama.settings import UNQUANTISED, USUAL_BATCH, USUAL_SLOTS, USUAL_UBATCH, GpuShare, Settings, padded
 from controlpanel.llama.spelling import LOADING
 from controlpanel.protocol import Goal
 from controlpanel.units import GIB
@@ -72,12 +72,12 @@ class Space:
             "threads": min(cores, planner.MOST_THREADS),
             "batch threads": cores,
             "flash attention": True,
-            "ubatch": 512,
-            "batch": 2048,
+            "ubatch": USUAL_UBATCH,
+            "batch": USUAL_BATCH,
             "cache": self.settings.cache_type_k,
             "loading": "planned",
             "NUMA": None,
-            "slots": self.settings.slots or 4 if self.goal is Goal.MANY else self.settings.slots,
+            "slots": self.settings.slots or USUAL_SLOTS if self.goal is Goal.MANY else self.settings.slots,
         }
 
     @cached_property
@@ -135,7 +135,7 @@ class Space:
 
     def realise(self, point: Point) -> Settings | None:
         """None if it cannot fit, or the build would not start with it."""
-        if point["cache"] not in (None, "f16", "bf16", "f32") and not point["flash attention"]:
+        if point["cache"] not in UNQUANTISED and not point["flash attention"]:
             return None
         made = self._planned(point)
         is_refused = any(each.blocks for each in mistakes(made.settings, self.grounds[point["build"]].flags))
@@ -157,13 +157,13 @@ class Space:
         wanted = was.changed(**Settings.defaults(*_RESET)).changed(
             slots=point["slots"],
             flash_attention=point["flash attention"],
-            ubatch=None if point["ubatch"] == 512 else point["ubatch"],
-            batch=None if (batch := max(point["batch"], point["ubatch"])) == 2048 else batch,
+            ubatch=None if point["ubatch"] == USUAL_UBATCH else point["ubatch"],
+            batch=None if (batch := max(point["batch"], point["ubatch"])) == USUAL_BATCH else batch,
             extra=extra,
             **cache,
             **_only(point["cards"], machine, was),
         )
-        wanted = wanted.changed(context=-(-self.context // 256) * 256 * wanted.context_shares)
+        wanted = wanted.changed(context=padded(self.context) * wanted.context_shares)
         made = planner.plan(self.load, wanted, machine)
         changes = self._placement(point, made)
         if not made.layout.cards or made.weights_run_in_ram or changes.get("cpu_moe"):

@@ -35,7 +35,7 @@ def confirm(spec: ConfirmSpec, job: Job) -> ConfirmResult:
         manner = ("--host", "127.0.0.1", "--port", "0") if spec.is_server else ("-fitp", "on")
         argv = [spec.program, "--model", spec.model if is_there else str(copy), *manner, *spec.args]
         print(*argv)
-        env = launching.llama_environment(job.folder / "config") | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | spec.env
+        env = launching.llama_environment(job.folder / "config") | launching.given_variables(spec.env, has_nvidia=True)
         done = subprocess.run(
             argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS, check=False
         )

@@ -9,7 +9,7 @@ from controlpanel.node.jobs.convert import SOURCE_FILES, WEIGHTS, convert
 from controlpanel.node.jobs.downloading import obtain
 from controlpanel.node.jobs.downloading.shelf import Shelf
 from controlpanel.node.jobs.job import Job
-from controlpanel.node.jobs.scan import describe
+from controlpanel.node.quants import describe
 from controlpanel.protocol import DownloadSpec, RemoteFile, ScanResult, StarterSpec
 
 

@@ -22,6 +22,7 @@ class Migration(migrations.Migration):
                 ("name", models.CharField(max_length=100)),
                 ("may_install_tools", models.BooleanField(default=False)),
                 ("is_forced", models.BooleanField(default=False)),
+                ("ignores_mismatch", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 (
                     "state",
@@ -38,7 +39,10 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("problem", models.TextField(blank=True)),
-                ("can_be_forced", models.BooleanField(default=False)),
+                (
+                    "stopped_by",
+                    models.CharField(blank=True, choices=[("room", "Room"), ("mismatch", "Mismatch")], max_length=10),
+                ),
                 ("answer", models.TextField(blank=True)),
                 ("generation_tps", models.FloatField(null=True)),
                 (

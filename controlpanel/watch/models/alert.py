@@ -8,7 +8,7 @@ from django.utils import timezone
 from controlpanel import sealing
 from controlpanel.accounts.models import Activity, User
 from controlpanel.watch.ailments import AILMENTS, MISSING_GPU, Ailment
-from controlpanel.watch.models.cost import Memo
+from controlpanel.watch.models.memo import Memo
 from servers import notices
 from servers.models import Node
 

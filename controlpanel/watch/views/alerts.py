@@ -1,5 +1,5 @@
 from django.contrib import messages
-from django.db.models import F
+from django.db.models import Case, F, Value, When
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_http_methods, require_POST, require_safe
@@ -9,6 +9,7 @@ from controlpanel.accounts.models import Activity, Role
 from controlpanel.forms import posted
 from controlpanel.paging import page_of
 from controlpanel.watch import courier
+from controlpanel.watch.ailments import AILMENTS
 from controlpanel.watch.forms import WebhookForm
 from controlpanel.watch.models import Alert, Webhook
 
@@ -18,7 +19,8 @@ ALERTS_A_PAGE = 30
 @require_safe
 def alerts(request: Request) -> HttpResponse:
     found = Alert.objects.select_related("node", "dismissed_by").order_by(F("ended_at").desc(nulls_first=True), "-pk")
-    page = page_of(request, found, ALERTS_A_PAGE, ["node__name", "sentence"])
+    title = Case(*(When(kind=kind, then=Value(ailment.title)) for kind, ailment in AILMENTS.items()))
+    page = page_of(request, found.alias(heading=title), ALERTS_A_PAGE, ["node__name", "heading", "sentence"])
     return render(request, "watch/alerts.html", {"page": page, "webhooks": Webhook.objects.all()})
 
 

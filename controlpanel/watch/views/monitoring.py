@@ -9,7 +9,7 @@ from django.views.decorators.http import require_safe
 
 from controlpanel import addresses
 from controlpanel.accounts.access import Request
-from controlpanel.accounts.models import ApiKey, digest
+from controlpanel.accounts.models import ApiKey
 
 SCRAPING = """scrape_configs:
   - job_name: llamayard
@@ -26,10 +26,7 @@ rule_files:
 @require_safe
 def metrics(request: HttpRequest) -> HttpResponse:
     """It shows only what every viewer sees, so any key will do that is not kept to some models."""
-    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-    has_key = (
-        scheme.lower() == "bearer" and ApiKey.objects.usable().filter(digest=digest(secret.strip()), scope=[]).exists()
-    )
+    has_key = ApiKey.objects.shown_in(request.headers.get("Authorization", "")).filter(scope=[]).exists()
     if not (has_key or request.user.is_authenticated):
         advice = "Send “Authorization: Bearer KEY”. It must not be limited to some models.\n"
         return HttpResponse(advice, "text/plain; charset=utf-8", status=401, headers={"WWW-Authenticate": "Bearer"})

@@ -130,9 +130,8 @@ export class Composer {
     this.showCompare();
   }
 
-  chooseByName(...names) {
-    const options = [...this.lists[0].options];
-    this.choose(names.map((name) => options.find((option) => option.dataset.name === name)?.value).filter(Boolean));
+  chooseByName(name) {
+    this.choose([...this.lists[0].options].filter((option) => option.dataset.name === name).map((option) => option.value));
   }
 
   get likeliestRival() {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from controlpanel.errors import Refused
-from controlpanel.llama.cmake_options import OPTION, SWITCH_OF
+from controlpanel.llama.cmake_options import OPTION, OPTION_OF
 from controlpanel.node.jobs.compiling.workshop import Workshop
 from controlpanel.node.jobs.examining import PROGRAM, PROGRAMS
 from controlpanel.protocol import Backend, BuildSpec
@@ -39,7 +39,7 @@ def configure(workshop: Workshop, spec: BuildSpec) -> list[str]:
         raise Refused("Each CMake option has to be -DNAME=VALUE.")
     workshop.job.step("Configuring")
     _prepare_tree(workshop)
-    ours = _COMMON | {switch: "ON" if backend is spec.backend else "OFF" for backend, switch in SWITCH_OF.items()}
+    ours = _COMMON | {switch: "ON" if backend is spec.backend else "OFF" for backend, switch in OPTION_OF.items()}
     if spec.backend is Backend.HIP and _has_option(workshop, "GGML_HIPBLAS"):  # its name in older sources and forks
         ours["GGML_HIPBLAS"] = "ON"
     options = [*(f"-D{name}={value}" for name, value in ours.items()), *workshop.tools.options, *spec.options]
@@ -49,8 +49,8 @@ def configure(workshop: Workshop, spec: BuildSpec) -> list[str]:
     unused = "\n".join(output).partition("Manually-specified variables were not used")[2].split()
     given = [option[2:].partition("=")[0].partition(":")[0] for option in spec.options]
     limits = [f"Its source has no option {name}, so that had no effect." for name in given if name in unused]
-    if SWITCH_OF.get(spec.backend) in unused and "GGML_HIPBLAS" not in ours:
-        raise Refused(f"That source has no {SWITCH_OF[spec.backend]} option, so it cannot be built for that back end.")
+    if OPTION_OF.get(spec.backend) in unused and "GGML_HIPBLAS" not in ours:
+        raise Refused(f"That source has no {OPTION_OF[spec.backend]} option, so it cannot be built for that back end.")
     return limits if "GGML_NATIVE" in given else [NATIVE, *limits]
 
 

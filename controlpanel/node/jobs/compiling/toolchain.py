@@ -19,6 +19,7 @@ from controlpanel.node.jobs.compiling import cuda
 from controlpanel.node.jobs.job import Diagnosed, Job
 from controlpanel.protocol import Backend, BuildSpec, Cause, Hardware, ToolsResult, ToolsSpec
 
+INSTALLED = "toolchains"  # in the node's folder
 OLDEST_CMAKE = (3, 21)
 
 _PROBE = "#include <filesystem>\nint main() { return std::filesystem::path().empty() ? 0 : 1; }"
@@ -66,6 +67,14 @@ class Toolchain:
         """A CMake tree can be used again only while this stays the same."""
         versions = [self.ask(tool, "--version") or "" for tool in (self.compiler, self.find("cmake"))]
         return "\n".join([self.generator, self.compiler or "", *versions, self.env.get("CUDACXX", "")])
+
+
+def with_all_installed(home: Path) -> Toolchain:
+    """The machine's tools, and those that earlier builds have got from conda-forge."""
+    tools = Toolchain(dict(os.environ))
+    for prefix in (home / INSTALLED).glob("[!.]*"):
+        tools.add(prefix)
+    return tools
 
 
 def survey(spec: ToolsSpec, job: Job) -> ToolsResult:
@@ -143,8 +152,7 @@ def _backend_gaps(tools: Toolchain, backend: Backend, hardware: Hardware) -> Ite
             choice = cuda.choose(hardware, tools.env, tools.ask)
             if choice.nvcc:
                 tools.env["CUDACXX"] = choice.nvcc
-                tools.options += choice.options
-                tools.limits += choice.limits
+                tools.options, tools.limits = list(choice.options), list(choice.limits)
             else:
                 yield Gap(choice.lack, choice.packages)
         case Backend.VULKAN:
@@ -178,7 +186,7 @@ def _add_ccache(tools: Toolchain, job: Job) -> None:
 
 def _prefix(packages: Sequence[str], job: Job) -> Path:
     """It is never deleted: builds may use its C++ and CUDA libraries."""
-    return job.home / "toolchains" / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
+    return job.home / INSTALLED / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
 
 
 def _install(packages: Sequence[str], job: Job) -> Path:

@@ -17,7 +17,7 @@ from controlpanel.node.jobs.downloading.links import Links
 from controlpanel.node.jobs.downloading.shelf import Shelf
 from controlpanel.node.jobs.downloading.transfer import Damaged, Transfer
 from controlpanel.node.jobs.job import Job
-from controlpanel.node.jobs.scan import describe
+from controlpanel.node.quants import describe
 from controlpanel.protocol import DeleteResult, DiscardSpec, DownloadResult, DownloadSpec
 
 

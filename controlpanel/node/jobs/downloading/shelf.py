@@ -12,7 +12,7 @@ from pathlib import Path
 
 from controlpanel import units
 from controlpanel.errors import Refused
-from controlpanel.files import is_plain_path, write_private
+from controlpanel.files import is_plain_path, nearest_existing, write_private
 from controlpanel.node.jobs.downloading.part import SUFFIX, Part, unclaimed
 from controlpanel.paths import MODELS_VARIABLE, models_folder
 from controlpanel.protocol import RemoteFile
@@ -65,7 +65,7 @@ class Shelf:
         """One download at a time, so that two cannot both count on the same room."""
         with self.locked("disk"):
             self.parts.mkdir(parents=True, exist_ok=True)
-            nearest = next(each for each in self.place_of(parts[0].file).parents if each.exists())
+            nearest = nearest_existing(self.place_of(parts[0].file).parent)
             if nearest.stat().st_dev != self.parts.stat().st_dev:
                 raise Refused(f"{nearest} is another file system than {self.root}. Set {MODELS_VARIABLE} to it.")
             ours = {part.path for part in parts}

@@ -20,7 +20,6 @@ from controlpanel.node.jobs.downloading.part import Part, Span
 from controlpanel.protocol.downloads import RETRYING
 from controlpanel.units import MIB
 
-CONNECTIONS_VARIABLE = "LLAMAYARD_DOWNLOAD_CONNECTIONS"
 CONNECTIONS = 16  # a kill loses what is in flight on each
 SMALLEST_PIECE, LARGEST_PIECE = MIB, 128 * MIB
 FLUSH_EVERY = 1  # seconds
@@ -50,7 +49,7 @@ class Transfer:
         self.parts, self.links, self.show = parts, links, show
         self.total = sum(file.size for file in links.spec.files)
         self.limit = links.spec.rate_limit
-        self.connections = min(environment.number(CONNECTIONS_VARIABLE, CONNECTIONS), 64)
+        self.connections = min(environment.number(environment.CONNECTIONS_VARIABLE, CONNECTIONS), 64)
         if self.limit:  # more would only fill their buffers with bytes that a pause throws away
             self.connections = min(self.connections, 2 + self.limit // (20 * MIB))
         self.halt = threading.Event()

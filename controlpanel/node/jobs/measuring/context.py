@@ -4,7 +4,7 @@ from controlpanel.errors import Refused
 from controlpanel.llama.memory import planner
 from controlpanel.llama.memory.choices import largest_context
 from controlpanel.llama.memory.estimate import Estimate, Verdict
-from controlpanel.llama.settings import Settings
+from controlpanel.llama.settings import Settings, padded
 from controlpanel.node.jobs.measuring.trials import Trials
 
 GROWTH = 1.5
@@ -36,7 +36,7 @@ def prove_largest(trials: Trials) -> tuple[int | None, str]:
     ceiling, proven, winner = most.context_per_request, 0, None
     is_all = ceiling >= (space.load.model.trained_context or 0) - 1023
     reason = "That is all that the model was trained for." if is_all else "No more fits."
-    context, failed_at = min(-(-space.context // 256) * 256, ceiling), None
+    context, failed_at = min(padded(space.context), ceiling), None
     while context > proven:
         # Reading a prompt takes more than in proportion to its length.
         if winner is not None and trials.durations[winner] * (context / proven) ** 1.5 > trials.seconds_left:
@@ -49,7 +49,7 @@ def prove_largest(trials: Trials) -> tuple[int | None, str]:
             failed_at = context
             reason = f"{context:,} do not fit." if number is None else f"{context:,} failed. {trial.problem}"
         if failed_at is None:
-            context = min(-(-int(proven * GROWTH) // 256) * 256, ceiling)
+            context = min(padded(int(proven * GROWTH)), ceiling)
         else:
             context = (proven + failed_at) // 512 * 256 if failed_at - proven > failed_at // 10 else 0
     if winner is None:

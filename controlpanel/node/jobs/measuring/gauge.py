@@ -10,9 +10,9 @@ from typing import Self
 import psutil
 
 from controlpanel.logfile import LogFile
+from controlpanel.node.footprint import family
 from controlpanel.node.gpus import Nvml
 from controlpanel.node.jobs.measuring.client import Client
-from controlpanel.node.measuring import family
 from controlpanel.units import MIB
 
 EVERY = 0.25  # seconds

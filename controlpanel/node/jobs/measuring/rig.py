@@ -12,12 +12,12 @@ import psutil
 from controlpanel.files import write_private
 from controlpanel.llama import diagnosis, output
 from controlpanel.logfile import LogFile
-from controlpanel.node import launching, probe, release
+from controlpanel.node import freeing, launching, probe
 from controlpanel.node.attempt import Attempt
+from controlpanel.node.footprint import family, memory_and_reads
 from controlpanel.node.gpus import Nvml
 from controlpanel.node.jobs.job import Job
 from controlpanel.node.jobs.measuring.client import Broken, Client
-from controlpanel.node.measuring import family, memory_and_reads
 from controlpanel.node.store import record_of, whereabouts
 from controlpanel.protocol import Serving, Subject
 from controlpanel.units import MIB
@@ -70,14 +70,14 @@ class Rig:
         if not (record and record.serving and address):
             raise Broken(f"{subject.title} is no longer running.")
         pid = Attempt(self.job.folder.with_name(str(subject.live)) / f"attempt-{record.attempt}").pid
-        return Client(*address, record.order.key, record.serving, pid, set(record.serving.measured), run=subject.live)
+        key, gpus = record.order.key, set(record.serving.measured)
+        return Client(*address, key, record.serving, pid, gpus, run=subject.live, stall_seconds=self.stall_seconds)
 
     def _launch(self, subject: Subject, port: int, key: str, *, has_gpus: bool) -> subprocess.Popen[bytes]:
         write_private(key_file := self.job.folder / "key", key, durable=False)
         keyed = ["--api-key-file", str(key_file)] if subject.key_in_file else []
         argv = [subject.binary, *map(launching.at_home, subject.args), *keyed, "--host", HOST, "--port", str(port)]
-        given = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if has_gpus else {}
-        given |= {name: launching.at_home(value) for name, value in subject.env.items()}
+        given = launching.given_variables(subject.env, has_nvidia=has_gpus)
         print(f"{subject.title}:", *argv[:-4])
         with self.log.path.open("wb") as log:
             env = launching.llama_environment(self.job.folder / "config") | given | {"LLAMA_API_KEY": key}
@@ -90,7 +90,7 @@ class Rig:
     def _await(self, process: subprocess.Popen[bytes], port: int, key: str) -> Serving:
         began = moved_at = time.monotonic()
         footprint: list[int] = []
-        while not (serving := probe.has_loaded(HOST, port) and probe.identify(HOST, port, key)):
+        while not probe.has_loaded(HOST, port):
             if process.poll() is not None:
                 raise Broken("It ended while loading.")
             if footprint != (footprint := [self.log.size, *memory_and_reads(process.pid)]):
@@ -98,6 +98,11 @@ class Rig:
             elif time.monotonic() - moved_at > self.stall_seconds:
                 raise Broken(f"Its load stood still for {self.stall_seconds} s.")
             time.sleep(min(0.5, 0.03 + (time.monotonic() - began) / 20))
+        deadline = time.monotonic() + min(probe.UNPROVEN_PATIENCE, self.stall_seconds)
+        while not (serving := probe.identify(HOST, port, key)):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise Broken(probe.UNPROVEN)
+            time.sleep(0.5)
         return serving
 
     def _cause(self, code: int) -> str:
@@ -110,6 +115,6 @@ class Rig:
             with contextlib.suppress(psutil.Error):
                 member.kill()
         process.wait()
-        deadline = time.monotonic() + release.PATIENCE
+        deadline = time.monotonic() + freeing.PATIENCE
         while time.monotonic() < deadline and sum(self.nvml.memory_used().values()) > sum(before.values()) + FREED:
             time.sleep(0.2)

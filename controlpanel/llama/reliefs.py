@@ -2,6 +2,7 @@
 
 from controlpanel.llama.findings import Repair, Situation, Weights
 from controlpanel.llama.flags import Flags
+from controlpanel.llama.memory.planner import PLACING
 from controlpanel.llama.settings import Settings
 from controlpanel.llama.spelling import flat, grouped
 
@@ -41,12 +42,12 @@ def left_to_llama(settings: Settings, flags: Flags) -> Repair | None:
     if not flags.fits_by_itself:
         return None
     extra = flat(group for group in grouped(settings.extra) if group[0] not in ("--fit", "-fit"))
-    placing = Settings.defaults("gpu_layers", "cpu_moe", "cpu_moe_layers", "override_tensor")
+    placing = Settings.defaults(*PLACING)
     changes = placing | settings.with_split(()) | {"extra": extra}
     return Repair("Let llama.cpp place it", changes) if settings.changed(**changes) != settings else None
 
 
-def reliefs(settings: Settings, situation: Situation, fraction: float) -> list[Repair]:
+def ways(settings: Settings, situation: Situation, fraction: float) -> list[Repair]:
     """For when the GPUs have room for only this fraction of what they were given.
 
     --n-cpu-moe is not among them: it empties the first card, and leaves the last as full as it was.

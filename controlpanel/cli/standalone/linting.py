@@ -19,8 +19,8 @@ from controlpanel.node.gpus import Nvml
 from controlpanel.node.hardware import Sampler
 from controlpanel.node.jobs.builds import find_program
 from controlpanel.node.jobs.examining import answer_of
-from controlpanel.node.jobs.scan import describe, first_shard
 from controlpanel.node.launching import at_home
+from controlpanel.node.quants import describe, first_shard
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`llamayard plan`: a model on this machine or on the Hub, placed on a machine that may be imagined."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -23,7 +22,7 @@ from controlpanel.llama.memory.survey import survey
 from controlpanel.llama.reading import read
 from controlpanel.llama.settings import Settings, complaints
 from controlpanel.llama.spelling import SETTING_OF, flat, grouped, spell
-from controlpanel.node.jobs.scan import describe, first_shard
+from controlpanel.node.quants import describe, first_shard
 
 
 @dataclass(frozen=True)
@@ -99,17 +98,15 @@ class Question:
     cores: int | None
 
     def answer(self) -> Answer:
-        machine, header = self._machine(), _header_of(self.model)
+        machine, (model, header) = self._machine(), _found(self.model)
         wanted = self._wanted(Load.of_packed(header).model.trained_context)
         if self.flags:
             settings = _read_flags(self.flags, wanted)
             companions = (_local_header(path) for path in (settings.projector, settings.draft_model))
             made = estimate(Load.of_packed(header, *companions), settings, machine)
-            return Answer(
-                self.model, made, [], tuple(g[0] for g in grouped(settings.extra) if g[0] not in SIZING_SWITCHES)
-            )
+            return Answer(model, made, [], tuple(g[0] for g in grouped(settings.extra) if g[0] not in SIZING_SWITCHES))
         made = planner.plan(load := Load.of_packed(header), wanted, machine)
-        return Answer(self.model, made, list(choices(load, wanted, made)))
+        return Answer(model, made, list(choices(load, wanted, made)))
 
     def _machine(self) -> Machine:
         cards, reserve = [card for text in self.gpus for card in read_cards(text)], read_with_unit(self.reserve)
@@ -124,10 +121,9 @@ class Question:
 
     def _wanted(self, trained: int | None) -> Settings:
         """Beside flags, only what was asked for."""
-        said = re.fullmatch(r"([0-9]{1,9})(k?)", re.sub(r"[\s,_]", "", (self.ctx or "0").lower()))
-        if not said:
+        if (said := units.read_count(self.ctx or "0")) is None:
             raise Refused(f"--ctx {str(self.ctx)[:40]} is not a number of tokens, such as 32768 or 32k.")
-        tokens = int(said[1]) * (1024 if said[2] else 1) or (trained if self.ctx else 0)
+        tokens = said or (trained if self.ctx else 0)
         if trained and (tokens or 0) > trained + 255 and not self.flags:
             raise Refused(f"The model was trained for {trained:,} tokens, and llama.cpp gives a request no more.")
         cache = dict.fromkeys(("cache_type_k", "cache_type_v"), self.cache_type and self.cache_type.lower())
@@ -152,8 +148,8 @@ def _local_header(path: str | None) -> str:
     return describe(first_shard(Path(path).expanduser()), may_be_companion=True).header if path else ""
 
 
-def _header_of(model: str) -> str:
-    """Packed."""
+def _found(model: str) -> tuple[str, str]:
+    """What llama-server has to be given, and the packed header."""
     path = Path(model).expanduser()
     is_path = path.exists() or model.startswith(("/", "~", ".")) or ("/" not in model and model.endswith(".gguf"))
     if path.is_dir():
@@ -162,7 +158,7 @@ def _header_of(model: str) -> str:
             raise Refused(f"{path} holds {len(firsts)} models. Name a file.")
         path = firsts[0]
     if is_path:
-        return describe(first_shard(path)).header
+        return str(first_shard(path)), describe(first_shard(path)).header
     from controlpanel.hub.remote import header_of
 
-    return header_of(model).pack()
+    return model, header_of(model).pack()

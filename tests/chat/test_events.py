@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from controlpanel.chat.events import read_events
 from controlpanel.gateway.errors import ApiError
-from controlpanel.gateway.events import read_events
 
 
 def read(chunks):

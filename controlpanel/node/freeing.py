@@ -15,7 +15,7 @@ class _Owed:
     deadline: float
 
 
-class Releases:
+class Freeing:
     """Works from each card's total, since NVML hides the pids of a container's processes."""
 
     def __init__(self) -> None:
