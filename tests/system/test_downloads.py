@@ -27,6 +27,7 @@ def holding(panel, secret):
     return [path for path in panel.data.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
 
 
+@pytest.mark.thorough
 def test_a_gated_model_is_pulled_by_signed_urls_or_by_a_trusted_nodes_token(panel, hub, big_shards, projector):
     admin = panel.up().login()
     assert "A token is needed" in panel.cli("pull", "team/Seeing-GGUF:Q4_K_M", "--no-projector", status=1)

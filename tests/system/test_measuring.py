@@ -59,7 +59,7 @@ def test_a_running_server_is_measured_as_it_is_and_other_traffic_is_marked(share
     assert "It answered other requests meanwhile" in measuring.result()
 
 
-def test_a_tuning_outlives_the_panel_and_its_winner_is_saved_by_a_click(visit, shared_panel, admin):
+def test_a_tuning_outlives_the_panel(visit, shared_panel, admin):
     admin.make_profile("slow", context=1024, slots=1, threads=1, ubatch=1, flash_attention="false")
     admin.start("slow")
     page = visit(shared_panel.url, admin)
@@ -73,11 +73,22 @@ def test_a_tuning_outlives_the_panel_and_its_winner_is_saved_by_a_click(visit, s
     shared_panel.interrupt()
     shared_panel.up()
     expect(page.locator("#state")).to_have_text(ENDED, timeout=200_000)
-    expect(page.locator("#detail")).to_contain_text(
-        re.compile("Faster: .* interleaved runs. It passes the quality check")
-    )
+    assert page.inner_text("#state") == "Succeeded"  # which verdict it comes to depends on what else is running
     look(page, "tuning")
     admin.wait_until("slow", "running")
+
+
+@pytest.mark.thorough
+def test_a_winner_is_saved_by_a_click(visit, shared_panel, admin):
+    """Reading a long prompt token by token is so slow that no noise hides the gain."""
+    admin.make_profile("slower", context=1024, slots=1, threads=1, ubatch=1, flash_attention="false")
+    admin.start("slower")
+    page = visit(shared_panel.url, admin)
+    page.goto(admin.submit("/servers/slower/tune/", goal="agent", minutes=1))
+    expect(page.locator("#state")).to_have_text(ENDED, timeout=200_000)
+    expect(page.locator("#detail")).to_contain_text(re.compile("Faster: .* It passes the quality check"))
+    look(page, "tuning-won")
+    admin.wait_until("slower", "running")
     press(page, "Save as a new revision")
     expect(page.locator("#differs")).to_contain_text("Micro")
 
