@@ -14,7 +14,7 @@ from benchmarks.common import scratch_panel, show
 from tests.support import tools
 from tests.support.waiting import wait_for
 
-ROUNDS = 20
+ROUNDS = 40
 PAGES = [
     *("/", "/servers/", "/profiles/paste/", "/nodes/", "/builds/", "/builds/new/", "/models/", "/models/quants/2/"),
     *("/chat/", "/chat/prompts/", "/connect/", "/usage/", "/activity/", "/alerts/", "/costs/"),
@@ -79,7 +79,8 @@ def measure(count):
                 queries = json.loads(shell(panel, COUNT.format(urls=list(times))))
             finally:
                 nodes.kill()
-    return load, {url: (sorted(taken[1:])[ROUNDS * 95 // 100 - 1], queries[url]) for url, taken in times.items()}
+    times = {url: sorted(taken[1:]) for url, taken in times.items()}
+    return load, {url: (statistics.median(ms), ms[ROUNDS * 95 // 100 - 1], queries[url]) for url, ms in times.items()}
 
 
 def main():
@@ -89,9 +90,10 @@ def main():
     for name in ("sync", "web", "redis"):
         figures = "".join(f"{load[name][0]:8.2f} cores {load[name][1]:4.0f} MB" for load in loads)
         show(name, figures, "under half a core", loads[-1][name][0] < 0.5 if name == "sync" else None)
+    print("  Each page's median and p95")
     for url in PAGES + OTHERS:
-        slowest, queries = zip(*(each[url] for each in pages), strict=True)
-        figures = "".join(f"{p95:8.0f} ms {count:2} queries" for p95, count in zip(slowest, queries, strict=True))
+        _, slowest, queries = zip(*(each[url] for each in pages), strict=True)
+        figures = "".join("{:6.0f}{:4.0f} ms {:2} queries".format(*each[url]) for each in pages)
         is_met = max(slowest) < 200 and len(set(queries)) == 1
         show(url, figures, "p95 under 200 ms, the same queries", is_met if url in PAGES else None)
 

@@ -9,11 +9,12 @@ from django import forms
 from django.forms.renderers import TemplatesSetting
 from django.forms.utils import flatatt
 from django.http import HttpRequest, QueryDict
-from django.utils.html import format_html, format_html_join
+from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from controlpanel import units
 from controlpanel.errors import Refused
+from controlpanel.markup import repeated
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c"))
 
@@ -105,7 +106,7 @@ class LongSelect(forms.Select):
     def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
         chosen = self.format_value(value) or ()
         rows = ((key, " selected" * (str(key) in chosen), label) for key, label in self.choices)
-        options = format_html_join("", '<option value="{}"{}>{}</option>', rows)
+        options = repeated('<option value="{}"{}>{}</option>', rows)
         return format_html(
             '<select name="{}"{}>{}</select>', name, flatatt(self.build_attrs(self.attrs, attrs)), options
         )
@@ -118,4 +119,4 @@ class ManyTickBoxes(forms.CheckboxSelectMultiple):
         ticked = self.format_value(value) or ()
         rows = ((name, key, " checked" * (str(key) in ticked), label) for key, label in self.choices)
         box = '<div><label><input type="checkbox" name="{}" value="{}"{}> {}</label></div>'
-        return format_html('<div class="many">{}</div>', format_html_join("", box, rows))
+        return format_html('<div class="many">{}</div>', repeated(box, rows))

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from django.db.models import Exists, F, OuterRef, Q
+from django.db.models import Exists, F, OuterRef, Q, TextField, Value
+from django.db.models.fields.json import KT
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from controlpanel.protocol import Kind, State
@@ -34,13 +36,17 @@ def suspects() -> list[int]:
     return list(found.values_list("profile", flat=True)[: 2 * MOST_OF_A_KIND])
 
 
-def items(profiles: Iterable[Profile], nodes: Iterable[Node]) -> list[Item]:
+def items(profiles: Iterable[Profile]) -> list[Item]:
     """Nodes first: a silent one explains much else."""
-    return [*_of_nodes(nodes), *_of_servers(profiles), *_of_jobs(), *_of_copies()]
+    return [*_of_nodes(), *_of_servers(profiles), *_of_jobs(), *_of_copies()]
 
 
-def _of_nodes(nodes: Iterable[Node]) -> Iterator[Item]:
-    for node in nodes:
+def _of_nodes() -> Iterator[Item]:
+    nodes = Node.objects.alias(
+        gpu_problem=Coalesce(KT("status__hardware__gpu_problem"), Value(""), output_field=TextField())
+    )
+    well = nodes.filter(status__online_until__gt=timezone.now(), status__problem="", status__strays=[], gpu_problem="")
+    for node in Node.objects.exclude(pk__in=well).select_related("status"):
         hardware = node.status.hardware if hasattr(node, "status") else None
         if not node.is_online:
             silence = (

@@ -49,8 +49,11 @@ class Cell:
 
 
 def grid(quants: Sequence[Quant], targets: Sequence[Target], wish: Wish) -> list[tuple[Quant, list[Cell]]]:
-    copies = Copy.objects.filter(quant__in=quants).select_related("node", "run__node__status").defer("run__result")
-    held = {(copy.quant_id, copy.node_id): copy for copy in copies}
+    copies = Copy.objects.filter(quant__in=quants, node__in=[target.node for target in targets if target.node])
+    held = {
+        (copy.quant_id, copy.node_id): copy
+        for copy in copies.select_related("node", "run__node__status").defer("run__result")
+    }
     projectors: dict[int, str] = {}
     rows = []
     for quant in quants:

@@ -5,16 +5,18 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 from uuid import UUID
 
+from django.db.models import Prefetch
 from django.db.models.fields.json import KT
+from django.db.models.functions import Coalesce
 from yarl import URL
 
 from controlpanel.accounts.models import ApiKey, User, digest
 from controlpanel.gateway.errors import ApiError
 from controlpanel.protocol import State
-from servers.models import Link, Profile, Run
+from servers.models import Link, Node, Profile, Run
 
 MOST_NAMED = 50  # models, in an error
 
@@ -72,11 +74,11 @@ class Server:
     node_is_draining: bool = False
 
     @classmethod
-    def of(cls, run: Run, host: str | None) -> Self:
+    def of(cls, run: Run, name: str, host: str | None) -> Self:
         """Ready by the last state heard of, even from a silent node: requests go on while `sync` or Redis restarts."""
         is_ready = run.state == State.RUNNING and run.port
         url = URL.build(scheme="http", host=host, port=run.port) if is_ready and host else None
-        node, name, slots = run.node, str(run.profile or run), run.slots or math.inf
+        node, slots = run.node, run.slots or math.inf
         link = node.name if node.is_linked else ""
         return cls(run.pk, name, url, run.key, slots, node.is_online, node.pk, link, node.is_draining)
 
@@ -102,8 +104,8 @@ class Entry:
     idle_seconds: float = math.inf
 
     @classmethod
-    def of(cls, profile: Profile, server: Server | None, measured: Collection[str] = ()) -> Self:
-        """`measured` are the Runs that a benchmark is using."""
+    def of(cls, profile: Any, server: Server | None, measured: Collection[str] = ()) -> Self:
+        """`profile` needs only its fields. `measured` are the Runs that a benchmark is using."""
         yields = profile.mode == Profile.Mode.ON_DEMAND and not (server and str(server.run) in measured)
         idle = profile.idle_minutes * 60 if yields and profile.idle_minutes else math.inf
         return cls(profile.pk, profile.name, server, tuple(profile.aliases), profile.is_default, yields, idle)
@@ -132,18 +134,14 @@ class Directory:
     @classmethod
     def load(cls) -> Self:
         """The Runs come in one query, so a restart is never seen as only its stop."""
-        live = Run.objects.servers().live().select_related("node__status", "node__link", "profile")
-        of_node = ("node__name", "node__is_draining", "node__status__online_until", "node__link__is_dialled")
-        runs = list(
-            live.only(
-                "title", "state", "port", "key", "slots", "stop_requested_at", "is_draining", "profile__name", *of_node
-            )
-            .annotate(host=KT("spec__host"))
-            .order_by()
-        )
+        of_node = ("name", "is_draining", "status__online_until", "link__is_dialled")
+        nodes: Any = Prefetch("node", Node._base_manager.select_related("status", "link").only(*of_node))
+        of_run = ("node", "profile", "title", "state", "port", "key", "slots", "stop_requested_at", "is_draining")
+        live = Run.objects.servers().live().only(*of_run).prefetch_related(nodes)
+        runs = list(live.annotate(host=KT("spec__host"), name=Coalesce("profile__name", "title")).order_by())
         held = set(Run.objects.holding_the_node().values_list("node", flat=True))
         servers = {
-            run.profile_id: Server.of(run, vars(run)["host"])
+            run.profile_id: Server.of(run, vars(run)["name"], vars(run)["host"])
             for run in runs
             if run.is_wanted and (run.state == State.RUNNING or not (run.node.is_long_silent or run.node_id in held))
         }
@@ -151,7 +149,9 @@ class Directory:
         return cls(
             [
                 Entry.of(profile, servers.get(profile.pk), measured)
-                for profile in Profile.objects.defer("system_prompt")
+                for profile in Profile.objects.values_list(
+                    "pk", "name", "aliases", "is_default", "mode", "idle_minutes", named=True
+                )
             ],
             {key.digest: Caller.of(key) for key in ApiKey.objects.unrevoked().select_related("user")},
             [run.pk for run in runs if run.is_draining],

@@ -29,6 +29,10 @@ class Lookout:
                     await self._load()
         return self.directory
 
+    def peek(self) -> Directory:
+        """For a view, which has a thread of its own, and leaves the gateway's copy as it is."""
+        return Directory.load() if self._is_stale(math.inf) else self.directory
+
     def _is_stale(self, oldest: float) -> bool:
         return stamp.read() != self.stamp or time.monotonic() - self.loaded_at > oldest
 

@@ -20,7 +20,7 @@ from controlpanel.gateway.lookout import Lookout
 from servers import notices
 from servers.models import Run
 
-TICK = 0.1  # seconds
+TICK, IDLE_TICK = 0.1, 0.3  # seconds
 # For what renews no stamp: a node that falls silent, or SQL by hand.
 RELOAD_WHILE_WAITING, RELOAD_OTHERWISE = 2, 10
 
@@ -48,7 +48,7 @@ class Steward:
                 self.trouble = repr(error)
                 await asyncio.sleep(1)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(TICK):
+                async with asyncio.timeout(TICK if self.dispatcher.waiting or self.directory.finishing else IDLE_TICK):
                     await self.dispatcher.news.wait()
 
     async def _round(self) -> None:

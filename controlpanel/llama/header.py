@@ -6,7 +6,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Self
 
 from pydantic import Field, TypeAdapter
@@ -77,6 +77,7 @@ class Header:
         return base64.b64encode(zlib.compress(text.encode())).decode()
 
     @classmethod
+    @lru_cache(maxsize=8)
     def unpack(cls, packed: str) -> Self:
         """It may come from a node, so it is trusted no more than a file."""
         try:

@@ -135,7 +135,7 @@ class Quant(models.Model):
     @property
     def file_path(self) -> str:
         """Of its first file, as its source has it."""
-        return self.paths[0] if self.paths else f"{self.model}.gguf"
+        return next(iter(self.paths), None) or f"{self.model}.gguf"
 
     @property
     def file_name(self) -> str:

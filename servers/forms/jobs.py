@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from django import forms
+from django.db.models.fields.json import KT
 
 from controlpanel.accounts.models import Activity, User
 from controlpanel.forms import NodePathField, PastedField, refusal_on
@@ -109,7 +110,10 @@ class CompileForm(JobForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        likely = {node.likely_backend for node in Node.objects.select_related("status")}
+        likely = {
+            Backend(each or Backend.CPU)
+            for each in Node.objects.values_list(KT("status__hardware__likely_backend"), flat=True)
+        }
         field: Any = self.fields["backend"]
         field.choices = [(backend.value, backend.label) for backend in Backend]
         if len(likely) == 1:

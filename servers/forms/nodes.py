@@ -10,7 +10,7 @@ from django.forms import model_to_dict
 from controlpanel import pod
 from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
-from controlpanel.forms import CountField, PastedField
+from controlpanel.forms import CountField, LongSelect, PastedField
 from controlpanel.link import DEFAULT_PORT
 from controlpanel.link.code import read_address
 from controlpanel.paths import LOCAL_NODE
@@ -164,7 +164,7 @@ class NodeForm(forms.ModelForm[Node]):
 
 
 class TakeForm(forms.Form):
-    node = forms.ModelChoiceField(Node.objects.none(), empty_label=None)
+    node = forms.ModelChoiceField(Node.objects.none(), empty_label=None, widget=LongSelect)
     name = PastedField(
         max_length=100,
         required=False,
@@ -177,7 +177,7 @@ class TakeForm(forms.Form):
         super().__init__(data)
         self.profile = profile
         fields: Any = self.fields
-        fields["node"].queryset = Node.objects.select_related("status").exclude(pk=profile.revision.node_id)
+        fields["node"].queryset = Node.objects.exclude(pk=profile.revision.node_id)
         fields["build"].queryset = choices_of_build().exclude(node=profile.revision.node_id)
 
     def clean(self) -> None:

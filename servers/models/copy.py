@@ -163,9 +163,9 @@ class Copy(models.Model):
 
     @cached_property
     def loaded_by(self) -> list[str]:
-        running = self.node.runs.live().filter(kind=Kind.SERVER, spec__isnull=False)
+        running = self.node.runs.live().filter(kind=Kind.SERVER, spec__isnull=False).values_list("title", "spec")
         ending = self.path or f"/{self.quant.folder}/{self.quant.file_path}"  # one that is being mended has no path
-        return [run.title for run in running if any(word.endswith(ending) for word in (run.spec or {})["args"])]
+        return [title for title, spec in running if any(word.endswith(ending) for word in (spec or {})["args"])]
 
     @property
     def limit_in_mib(self) -> str:

@@ -71,8 +71,8 @@ def beyond_role(user: User | None, settings: Settings, build: Build, was: Revisi
 class Profiles(models.QuerySet["Profile"]):
     def for_display(self) -> "Profiles":
         """With all that a list shows, the latest Run included, in four queries."""
-        latest: Any = models.Prefetch("runs", Run.objects.for_display()[:1], to_attr="latest_runs")
-        told: Any = models.Prefetch("runs", Run.objects.that_told()[:1], to_attr="latest_that_told")
+        latest: Any = models.Prefetch("runs", Run.objects.latest_of_each().for_display(), to_attr="latest_runs")
+        told: Any = models.Prefetch("runs", Run.objects.that_told().latest_of_each(), to_attr="latest_that_told")
         builds: Any = models.Prefetch("current__build", Build.objects.defer("cli_help"))  # each help text only once
         related = self.select_related("current__node__status", "current__quant__model")
         return related.prefetch_related(latest, told, builds)

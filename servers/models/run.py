@@ -64,6 +64,10 @@ class Runs(models.QuerySet["Run"]):
         """Jobs that start servers of their own. No other server starts on that node meanwhile."""
         return self.live().filter(holds_node=True)
 
+    def latest_of_each(self) -> Self:
+        """Of each profile. Django takes several times as long to compile the window of a sliced prefetch."""
+        return self.filter(pk=models.Subquery(self.filter(profile=models.OuterRef("profile")).values("pk")[:1]))
+
     def for_display(self) -> Self:
         return self.select_related("node__status", "started_by", "stopped_by").defer("result")
 

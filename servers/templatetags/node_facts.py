@@ -62,7 +62,7 @@ def only_node() -> Node | None:
 
 @register.inclusion_tag("servers/_quant_use.html", takes_context=True)
 def quant_use(context: RequestContext, quant: Quant) -> dict[str, Any]:
-    copies = Copy.objects.filter(quant=quant).select_related("node", "run__node__status", "quant__model")
+    copies = quant.copies.select_related("node", "run__node__status")
     others = Node.objects.select_related("status").exclude(pk__in=copies.filter(problem="").values("node"))
     profiles = Profile.objects.filter(current__quant=quant)
     projector = quant.projector

@@ -11,7 +11,7 @@ from servers import attention
 from servers.gauges import Gauges
 from servers.models import Build, Node, Profile, Run
 
-MOST_LIVE, MOST_RESTING, MOST_JOBS, MOST_NODES = 20, 5, 10, 6
+MOST_LIVE, MOST_RESTING, MOST_JOBS, MOST_NODES = 12, 5, 10, 4
 
 
 @require_safe
@@ -23,18 +23,18 @@ def overview(request: Request) -> HttpResponse:
     resting = list(others.order_by(Coalesce(last_run, "current__created_at").desc()).values_list("pk", flat=True))
     wanted = [*live[:MOST_LIVE], *resting[:MOST_RESTING], *attention.suspects()]
     profiles = Profile.objects.for_display().in_bulk(wanted)
-    nodes = list(Node.objects.select_related("status", "link"))
+    nodes = Node.objects.select_related("status", "link")
     context = {
         "profiles": profiles,
-        "attention": attention.items(profiles.values(), nodes),
+        "attention": attention.items(profiles.values()),
         "live": [profile for pk, profile in profiles.items() if pk in live[:MOST_LIVE]],
         "more_live": len(live[MOST_LIVE:]),
         "resting": [profiles[pk] for pk in resting[:MOST_RESTING] if pk in profiles],
         "more_resting": len(resting[MOST_RESTING:]),
         "jobs": Run.objects.jobs().live().for_display()[:MOST_JOBS],
         "machines": Gauges.of(nodes[:MOST_NODES]),
-        "more_nodes": len(nodes[MOST_NODES:]),
-        "demo_node": min(nodes, key=lambda node: (not node.is_online, node.name != LOCAL_NODE), default=None),
+        "more_nodes": max(0, nodes.count() - MOST_NODES),
+        "demo_node": lambda: min(nodes, key=lambda node: (not node.is_online, node.name != LOCAL_NODE), default=None),
         "has_build": Build.objects.usable().exists,
         "has_quant": Quant.objects.exists,
     }

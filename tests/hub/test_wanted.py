@@ -29,6 +29,8 @@ PAGE = f"https://huggingface.co/{NAME}"
         (f'aria2c -x16 -s16 "{PAGE}/resolve/main/a.gguf?download=true"', {"include": ("a.gguf",)}),
         (f"{NAME}/blob/main/a.gguf", {"include": ("a.gguf",)}),
         (f"llama-server --hf-repo={NAME}", {}),
+        (f'snapshot_download("{NAME}", revision="abc")', {"revision": "abc"}),
+        (f"hf download {NAME}@abc", {"revision": "abc"}),
         (f'snapshot_download(repo_id="{NAME}", token="hf_hush", allow_patterns=["*Q4*"])', {"include": ("*Q4*",)}),
         (f"git clone https://example.com/llama.cpp\nhf download {NAME}", {}),
         (f"hf://{NAME}@abc/a.gguf", {"revision": "abc", "include": ("a.gguf",)}),

@@ -23,6 +23,7 @@ REQUEST = Source(UPSTREAM, "refs/pull/24523/head")
         (f"{UPSTREAM}/releases", "origin/master", Source(UPSTREAM, "master")),
         ("", "1234567", Source(UPSTREAM, "1234567")),
         (f"{UPSTREAM}/releases/tag/b9222", "", Source(UPSTREAM, "b9222")),
+        (f"{UPSTREAM}/blob/master/docs/build.md", "", Source(UPSTREAM, "master")),
         (f"{UPSTREAM}/tree/gg/fast", "", Source(UPSTREAM, "gg/fast")),
         (f"$ git clone --depth 1 -b next {UPSTREAM} && cd llama.cpp", "", Source(UPSTREAM, "next")),
         (f"git clone {UPSTREAM}.git; cd llama.cpp; git checkout b6191", "", Source(UPSTREAM, "b6191")),
@@ -70,6 +71,7 @@ def test_any_source_is_harmless_or_refused(url, ref):
     "text",
     [
         "cd llama.cpp; cmake -B build -DLLAMA_CUDA=ON -DGGML_AVX2=1",
+        "sudo apt-get install cmake curl -y\ncmake -B build -DLLAMA_CUDA=ON -DGGML_AVX2=1",
         "make -j24 LLAMA_CUDA=1 LLAMA_CUBLAS=1 LLAMA_AVX2=1",
         "mkdir build && cd build\r\ncmake .. -DLLAMA_CUDA=ON \\\r\n  -D LLAMA_AVX2=1\r\ncmake --build . -j",
     ],

@@ -264,8 +264,9 @@ def test_the_node_is_asked_once_for_its_tools(machine):
         (ANY.replace("team/", "nobody/"), "", "nobody/Tiny-GGUF"),
         ('format = 1\nname = "a"\nmodel = { file = "A.gguf", fingerprint = "x" }', "", "A.gguf came from no Hub"),
         (ANY, "TAKEN", "Another profile is called TAKEN"),
+        (ANY + 'flash_attention = false\ncache_type_v = "q8_0"', "", "flash attention"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_what_stands_in_the_way_is_told_before_anything_begins(machine, text, name, told):
     rows.profile(node := machine(), "taken")

@@ -149,3 +149,12 @@ def test_a_webhook_hears_once_also_after_failing_and_its_url_is_shown_nowhere(fi
         film.play(130)
         Courier().deliver()
         assert [body["event"] for body in hook.bodies[2:]] == ["began", "ended"]
+
+
+def test_an_idle_pod_that_is_stopped_is_no_longer_called_idle(film, client_of):
+    Node.objects.update(hourly_price=4.23, idle_minutes=2)
+    film.play(130)
+    assert kinds() == ["idle_rented"]
+    film.play(200, silent=True)
+    assert kinds() == ["silent_node"]
+    assert "stopped reporting" in text_of(client_of("viewer").get("/alerts/?q=silent"))

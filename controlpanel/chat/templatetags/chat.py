@@ -5,12 +5,12 @@ from typing import Any
 
 from django import template
 from django.utils import timezone
-from django.utils.html import format_html_join
 from django.utils.safestring import SafeString
 
 from controlpanel.chat import box, markdown
 from controlpanel.chat.choices import Choice, choices
 from controlpanel.chat.thread import Thread
+from controlpanel.markup import repeated
 from servers.models import Profile
 
 STILL_CURRENT = timedelta(hours=12)
@@ -34,19 +34,14 @@ def tool_call(call: dict[str, str]) -> SafeString:
 
 @register.simple_tag
 def options(profiles: Iterable[Choice]) -> SafeString:
-    """A loop in a template would take five times as long."""
     rows = ((each.pk, each.name, each.context or "", " data-ready" * each.takes_requests, each) for each in profiles)
-    return format_html_join(
-        "", '<option id="profile-{0}" value="{0}" data-name="{1}" data-context="{2}"{3}>{4}</option>', rows
-    )
+    return repeated('<option id="profile-{0}" value="{0}" data-name="{1}" data-context="{2}"{3}>{4}</option>', rows)
 
 
 @register.simple_tag
 def tick_boxes(profiles: Iterable[Choice], ticked: Collection[str]) -> SafeString:
     rows = ((each.pk, " checked" * (each.name in ticked), each) for each in profiles)
-    return format_html_join(
-        "", '<label id="profile-{0}"><input type="checkbox" name="profile" value="{0}"{1}> {2}</label>', rows
-    )
+    return repeated('<label id="profile-{0}"><input type="checkbox" name="profile" value="{0}"{1}> {2}</label>', rows)
 
 
 @register.inclusion_tag("chat/_embedded.html", takes_context=True)

@@ -7,7 +7,6 @@ from django.contrib import messages
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils import timezone
-from django.utils.html import format_html_join
 from django.utils.http import content_disposition_header
 from django.views.decorators.http import require_http_methods, require_POST
 
@@ -15,11 +14,13 @@ from controlpanel import addresses
 from controlpanel.accounts.access import Request
 from controlpanel.accounts.models import Activity
 from controlpanel.forms import PastedField, posted
-from controlpanel.gateway.directory import Caller, Directory
+from controlpanel.gateway.directory import Caller
 from controlpanel.gateway.forms import KeyForm
 from controlpanel.gateway.listing import Listed, listed
 from controlpanel.gateway.models import Use
 from controlpanel.gateway.setups import CLIENTS, KEY_VARIABLE, Facts
+from controlpanel.gateway.switchboard import lookout
+from controlpanel.markup import repeated
 from controlpanel.protocol import State
 from models_catalog.models import Quant
 from servers.models import Profile
@@ -51,7 +52,7 @@ def _setup(request: Request, secret: str) -> dict[str, Any]:
     """The key comes only in a form's body, as an address would be logged."""
     given = request.GET.dict() | request.POST.dict()
     key = request.user.keys.matching(secret).first() if secret else None
-    names = Directory.load().names(Caller.of(key) if key else Caller.chatting(request.user))
+    names = lookout.peek().names(Caller.of(key) if key else Caller.chatting(request.user))
 
     def need(name: str) -> tuple[bool, ...]:
         return (
@@ -76,7 +77,7 @@ def _setup(request: Request, secret: str) -> dict[str, Any]:
     facts = Facts(addresses.absolute(request, "/").removesuffix("/"), secret if key else "", model, [model, *others])
     return {
         "models": models,
-        "further": format_html_join("", "<option>{}</option>", ([name] for name in names if name not in described)),
+        "further": repeated("<option>{}</option>", ([name] for name in names if name not in described)),
         "model": model,
         "clients": CLIENTS,
         "slug": slug,
