@@ -4,6 +4,7 @@ python -m benchmarks.fleet [NODES...]
 """
 
 import json
+import statistics
 import subprocess
 import sys
 import time

@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from django.db.models import Exists, F, OuterRef, Q, TextField, Value
-from django.db.models.fields.json import KT
-from django.db.models.functions import Coalesce
+from django.db.models import Exists, F, OuterRef, Q
 from django.utils import timezone
 
 from controlpanel.protocol import Kind, State
@@ -42,10 +40,9 @@ def items(profiles: Iterable[Profile]) -> list[Item]:
 
 
 def _of_nodes() -> Iterator[Item]:
-    nodes = Node.objects.alias(
-        gpu_problem=Coalesce(KT("status__hardware__gpu_problem"), Value(""), output_field=TextField())
+    well = Node.objects.filter(
+        status__online_until__gt=timezone.now(), status__problem="", status__strays=[], status__hardware__gpu_problem=""
     )
-    well = nodes.filter(status__online_until__gt=timezone.now(), status__problem="", status__strays=[], gpu_problem="")
     for node in Node.objects.exclude(pk__in=well).select_related("status"):
         hardware = node.status.hardware if hasattr(node, "status") else None
         if not node.is_online:

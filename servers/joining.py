@@ -95,13 +95,13 @@ class Installation:
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Enrolment:
     link: Link
     code: str
     installation: Installation
 
     @classmethod
-    def issue(cls, link: Link, installation: Installation) -> "Invitation":
+    def issue(cls, link: Link, installation: Installation) -> "Enrolment":
         from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
         code = JoinCode(

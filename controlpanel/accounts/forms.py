@@ -28,7 +28,7 @@ def _reword(password: forms.Field, again: forms.Field) -> None:
     again.label, again.help_text = "Password again", ""
 
 
-class JoinForm(auth_forms.BaseUserCreationForm[User]):
+class SignUpForm(auth_forms.BaseUserCreationForm[User]):
     class Meta:
         model = User
         fields = ["username"]
@@ -39,8 +39,8 @@ class JoinForm(auth_forms.BaseUserCreationForm[User]):
         _reword(self.fields["password1"], self.fields["password2"])
 
 
-class NewPersonForm(JoinForm):
-    class Meta(JoinForm.Meta):
+class NewPersonForm(SignUpForm):
+    class Meta(SignUpForm.Meta):
         fields = ["username", "role"]
 
 

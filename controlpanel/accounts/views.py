@@ -13,7 +13,7 @@ from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.forms import (
     ActivityForm,
     InvitationForm,
-    JoinForm,
+    SignUpForm,
     LoginForm,
     NewPersonForm,
     PasswordForm,
@@ -46,7 +46,7 @@ class Login(auth_views.LoginView):
 def setup(request: HttpRequest) -> HttpResponse:
     token = request.GET.get("token", "").strip()
     if SetupLink.objects.matching(token).exists():
-        form = JoinForm(posted(request))
+        form = SignUpForm(posted(request))
         if not form.is_valid():
             return render(request, "accounts/setup.html", {"form": form})
         if SetupLink.objects.redeem(token, user := form.save(commit=False)):
@@ -61,7 +61,7 @@ def setup(request: HttpRequest) -> HttpResponse:
 def join(request: HttpRequest) -> HttpResponse:
     """Only the form uses a link up, so a chat program's preview does not."""
     if link := Invitation.objects.matching(request.GET.get("token", "").strip()):
-        form = ResetForm(link.user, posted(request)) if link.user else JoinForm(posted(request))
+        form = ResetForm(link.user, posted(request)) if link.user else SignUpForm(posted(request))
         if not form.is_valid():
             return render(request, "accounts/join.html", {"form": form, "link": link})
         if link.redeem(user := form.save(commit=False)):

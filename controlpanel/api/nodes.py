@@ -49,7 +49,7 @@ class NewNode(Joining):
     name: str
 
 
-class Invitation(Schema):
+class Enrolment(Schema):
     code: str = Field(description="It works once, and cannot be shown again")
     command: str
     pod_command: str
@@ -57,8 +57,8 @@ class Invitation(Schema):
     upload: str = Field(description="The path of a wheel to download, and to put on the node first")
 
     @staticmethod
-    def resolve_upload(invitation: joining.Invitation) -> str:
-        return invitation.installation.upload and joining.wheel_path()
+    def resolve_upload(enrolment: joining.Enrolment) -> str:
+        return enrolment.installation.upload and joining.wheel_path()
 
 
 def _invite(request: Request, node: Node | None, terms: Joining) -> Any:
@@ -66,12 +66,12 @@ def _invite(request: Request, node: Node | None, terms: Joining) -> Any:
     return Status(201, valid(JoinForm.of(node, own_url, terms.given)).invite(request.user))
 
 
-@router.post("/nodes", response={201: Invitation}, **ADMIN)
+@router.post("/nodes", response={201: Enrolment}, **ADMIN)
 def add_node(request: Request, node: NewNode) -> Any:
     return _invite(request, None, node)
 
 
-@router.post("/nodes/{node}/code", response={201: Invitation}, **ADMIN)
+@router.post("/nodes/{node}/code", response={201: Enrolment}, **ADMIN)
 def make_join_code(request: Request, node: NodeName, terms: Joining) -> Any:
     """Whichever machine uses it becomes this node."""
     return _invite(request, node_called(node), terms)

@@ -6,7 +6,7 @@ from django.core.exceptions import ValidationError
 from redis import RedisError
 
 from controlpanel import broker, environment
-from controlpanel.accounts.forms import JoinForm
+from controlpanel.accounts.forms import SignUpForm
 from controlpanel.accounts.models import SetupLink, User
 from controlpanel.errors import Refused
 from controlpanel.protocol import SYNC_HEARTBEAT
@@ -44,7 +44,7 @@ def first_admin() -> str | None:
         return token
     if not name or not password:
         raise Refused("Set both LLAMAYARD_ADMIN_USERNAME and LLAMAYARD_ADMIN_PASSWORD, or neither.")
-    form = JoinForm({"username": name, "password1": password, "password2": password})
+    form = SignUpForm({"username": name, "password1": password, "password2": password})
     if not form.is_valid():
         field, errors = next(iter(form.errors.items()))
         raise Refused(f"LLAMAYARD_ADMIN_{'USERNAME' if field == 'username' else 'PASSWORD'} will not do: {errors[0]}")

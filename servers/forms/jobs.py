@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from django import forms
-from django.db.models.fields.json import KT
 
 from controlpanel.accounts.models import Activity, User
 from controlpanel.forms import NodePathField, PastedField, refusal_on
@@ -112,7 +111,7 @@ class CompileForm(JobForm):
         super().__init__(*args, **kwargs)
         likely = {
             Backend(each or Backend.CPU)
-            for each in Node.objects.values_list(KT("status__hardware__likely_backend"), flat=True)
+            for each in Node.objects.values_list("status__hardware__likely_backend", flat=True)
         }
         field: Any = self.fields["backend"]
         field.choices = [(backend.value, backend.label) for backend in Backend]

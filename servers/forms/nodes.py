@@ -16,7 +16,7 @@ from controlpanel.link.code import read_address
 from controlpanel.paths import LOCAL_NODE
 from servers import fleet, notices
 from servers.forms.profile import BuildField, choices_of_build
-from servers.joining import Installation, Invitation
+from servers.joining import Installation, Enrolment
 from servers.models import Build, Link, Node, Profile
 from servers.models.profile import NAME
 
@@ -122,14 +122,14 @@ class JoinForm(forms.ModelForm[Node]):
             self.add_error("panel_url", "Say where the node reaches the panel.")
 
     @transaction.atomic
-    def invite(self, by: User | None) -> Invitation:
+    def invite(self, by: User | None) -> Enrolment:
         is_new, data = self.instance.pk is None, self.cleaned_data
         self.instance.address = "127.0.0.1"
         node = self.save()
         link = Link.objects.filter(node=node).first() or Link(node=node)
         link.is_dialled, link.url = self.is_dialled, data["url" if self.is_dialled else "panel_url"]
         Activity.objects.record(by, "added the node" if is_new else "made a join code for", node)
-        return Invitation.issue(link, Installation("" if self.is_dialled else link.url, data["source"]))
+        return Enrolment.issue(link, Installation("" if self.is_dialled else link.url, data["source"]))
 
 
 class NodeForm(forms.ModelForm[Node]):

@@ -25,7 +25,7 @@ def add(request: Request, name: str | None = None) -> HttpResponse:
     if not form.is_valid():
         return render(request, "servers/node_add.html", {"form": form, "node": node})
     # Shown in this very response: a redirect would have to store the code somewhere on the way.
-    context = {"invitation": form.invite(request.user), "node": form.instance, "wheel_path": joining.wheel_path()}
+    context = {"enrolment": form.invite(request.user), "node": form.instance, "wheel_path": joining.wheel_path()}
     return render(request, "servers/node_join.html", context | {"unit": joining.UNIT})
 
 

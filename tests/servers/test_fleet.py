@@ -12,7 +12,7 @@ from controlpanel.gateway import demand
 from controlpanel.gateway.errors import ApiError
 from controlpanel.protocol import Gpu, RunReport, ScanSpec
 from controlpanel.units import GIB
-from servers import fleet
+from servers import attention, fleet
 from servers.models import Build, Node, Profile, Run
 from tests.support import fleet as simulated
 from tests.support import rows, shapes
@@ -134,3 +134,10 @@ def test_twice_the_fleet_costs_no_more_queries_and_lists_can_be_searched(client_
     assert client.get("/servers/?q=NODE-004+minimax").text.count('<tr id="profile-') == 2
     assert "Nothing matches that" in client.get("/servers/?q=%00llamas").text
     assert 'value="model-005-9" selected' in client.get("/connect/?model=model-005-9").text
+
+
+def test_the_overview_names_only_the_nodes_that_have_a_problem(db):
+    rows.node("well")
+    rows.node("broken", gpu_problem="The driver does not answer.")
+    rows.node("silent", online=False)
+    assert [(str(item.subject), item.state) for item in attention.items([])] == [("broken", "error"), ("silent", "offline")]

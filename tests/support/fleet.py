@@ -60,7 +60,7 @@ def seed(numbers, help_text=""):
     from controlpanel.llama.settings import Settings
     from controlpanel.watch.models import Alert, Cost
     from models_catalog.models import Quant
-    from servers.joining import Installation, Invitation
+    from servers.joining import Installation, Enrolment
     from servers.models import Copy, Link, Profile
     from tests.support import rows, shapes
 
@@ -73,7 +73,7 @@ def seed(numbers, help_text=""):
             node = rows.node(name := f"node-{number:03}", **dict(hardware(name)))
             node.hourly_price = 4.23
             node.save()
-            codes.append(Invitation.issue(Link(node=node), Installation()).code)
+            codes.append(Enrolment.issue(Link(node=node), Installation()).code)
             build = rows.build(node, help_text)
             Copy.objects.bulk_create(Copy(node=node, quant=quant, path=f"/models/{quant.pk}.gguf") for quant in quants)
             Cost.objects.charge(node, 3600, 600)
