@@ -24,7 +24,7 @@ from tests.support import tools
 
 CONTEXT = {"context": 2048, "slots": 1}
 PROMPT, ANSWER, ROUNDS = 256, 32, 5
-MINUTES = "2"
+MINUTES = "4"
 CPUS = sorted({1, max(1, os.cpu_count() // 2), os.cpu_count()})
 GRID = {
     "threads": CPUS,

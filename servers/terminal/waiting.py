@@ -7,6 +7,7 @@ from controlpanel.errors import Refused
 from controlpanel.protocol import Cause, Kind, State
 from servers import fixes
 from servers.models import UNKNOWN, Node, Run
+from servers.models.run import MEASURING
 
 NODE_PATIENCE = 15  # seconds: a panel that has only just come up has not heard from its node yet
 SILENT_PATIENCE = 60
@@ -66,14 +67,17 @@ class Watcher:
         self.pk = run.pk
         self.began = self.heard_at = time.monotonic()
         self.is_nearly_done = False
+        self.longest_pause = 2 if run.kind in MEASURING else 0.25  # looking takes CPU time from what is measured
         self.said: dict[object, object] = {}
 
     def look(self) -> Run:
-        time.sleep(0.03 if self.is_nearly_done else min(0.25, 0.03 + (time.monotonic() - self.began) / 20))
+        time.sleep(
+            0.03 if self.is_nearly_done else min(self.longest_pause, 0.03 + (time.monotonic() - self.began) / 20)
+        )
         run = Run.objects.for_display().filter(pk=self.pk).first()
         if run is None:
             raise Refused("Someone has deleted it.")
-        self.is_nearly_done = (run.fraction or 0) > 0.9
+        self.is_nearly_done = run.kind not in MEASURING and (run.fraction or 0) > 0.9
         self.demand_news(run)
         return run
 

@@ -140,4 +140,7 @@ def test_the_overview_names_only_the_nodes_that_have_a_problem(db):
     rows.node("well")
     rows.node("broken", gpu_problem="The driver does not answer.")
     rows.node("silent", online=False)
-    assert [(str(item.subject), item.state) for item in attention.items([])] == [("broken", "error"), ("silent", "offline")]
+    assert [(str(item.subject), item.state) for item in attention.items([])] == [
+        ("broken", "error"),
+        ("silent", "offline"),
+    ]

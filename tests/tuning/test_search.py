@@ -12,7 +12,7 @@ from controlpanel.llama.memory.layout import HOST
 from controlpanel.llama.memory.machine import Card, Machine
 from controlpanel.llama.memory.speed import active_bytes
 from controlpanel.llama.search import noise
-from controlpanel.llama.search.climb import Climb, Knob
+from controlpanel.llama.search.climb import Climb, Knob, Knob
 from controlpanel.llama.search.space import Ground, Space, changes_between, with_changes
 from controlpanel.llama.settings import Settings
 from controlpanel.protocol import Goal
@@ -148,3 +148,13 @@ def test_chance_is_seldom_taken_for_a_change_and_a_fifth_is_seen(test, spread, b
     assert share_real(1) < by_chance
     assert share_real(1.2) > 0.9
     assert not test([1], [9]).is_real
+
+
+def test_a_change_brings_what_it_cannot_do_without():
+    """The best point is two changes from a hill that the climb finds first."""
+    scores = {(True, "f16"): 1, (False, "f16"): 1.3, (True, "q8_0"): 2}
+    knobs = [Knob("flash", (True, False), 0.2), Knob("cache", ("f16", "q8_0"), 0.1, brings={"q8_0": {"flash": True}})]
+    climb = Climb(knobs, {"flash": True, "cache": "f16"}, lambda point: scores.get(tuple(point.values())))
+    while point := climb.next():
+        climb.tell(point, scores[tuple(point.values())])
+    assert climb.score == 2

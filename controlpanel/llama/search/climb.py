@@ -18,6 +18,7 @@ class Knob:
     promise: float  # a guess at what turning it can gain
     is_ordered: bool = False  # then it moves by one step
     rescues: bool = False  # it goes first while nothing has run
+    brings: Mapping[Any, Point] = field(default_factory=dict)  # by value: what that cannot do without
 
     def moves(self, value: Any) -> Sequence[Any]:
         at = self.values.index(value)
@@ -72,7 +73,7 @@ class Climb:
                 if (lost := self._lost.get((knob.name, value))) and self.score:
                     promise *= _second_chance(*lost, self.score)
                 if promise >= LEAST_PROMISE:
-                    yield promise, {**self.best, knob.name: value}
+                    yield promise, {**self.best, knob.name: value, **knob.brings.get(value, {})}
 
 
 def _second_chance(score: float, best_then: float, best_now: float) -> float:

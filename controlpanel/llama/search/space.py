@@ -110,7 +110,8 @@ class Space:
         )
         yield Knob("flash attention", (True, False), 0.02 if cards else 0.1)
         if self.may_quantise_cache:
-            yield Knob("cache", tuple(dict.fromkeys([start["cache"], None, "q8_0"])), 0.15 if is_split else 0.04)
+            types = tuple(dict.fromkeys([start["cache"], None, "q8_0"]))
+            yield Knob("cache", types, 0.15 if uses_cpu else 0.04, brings={"q8_0": {"flash attention": True}})
         if is_split:
             yield Knob("op offload", (True, False), 0.04)
             yield Knob("experts", ("planned", "all in RAM")[: 2 if self.load.model.experts else 1], 0.01)
