@@ -18,7 +18,7 @@ from servers.templatetags.node_facts import lookalikes
 
 STOPS = [thousands * 1024 for thousands in (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)]
 
-NODES_A_PAGE = 4
+NODES_A_PAGE = 3
 
 register = template.Library()
 

@@ -13,7 +13,7 @@ from django.template import RequestContext
 from models_catalog.models import Quant
 from servers.models import Copy, Node, Profile
 
-MOST_HOLDERS, MOST_LISTED = 4, 10
+MOST_HOLDERS, MOST_LISTED = 4, 5
 
 register = template.Library()
 
