@@ -13,12 +13,12 @@ from controlpanel.accounts.access import Request, requires
 from controlpanel.accounts.forms import (
     ActivityForm,
     InvitationForm,
-    SignUpForm,
     LoginForm,
     NewPersonForm,
     PasswordForm,
     PersonForm,
     ResetForm,
+    SignUpForm,
 )
 from controlpanel.accounts.models import Activity, Invitation, Role, SetupLink, User
 from controlpanel.errors import Refused

@@ -16,7 +16,7 @@ from controlpanel.link.code import read_address
 from controlpanel.paths import LOCAL_NODE
 from servers import fleet, notices
 from servers.forms.profile import BuildField, choices_of_build
-from servers.joining import Installation, Enrolment
+from servers.joining import Enrolment, Installation
 from servers.models import Build, Link, Node, Profile
 from servers.models.profile import NAME
 

@@ -60,7 +60,7 @@ def seed(numbers, help_text=""):
     from controlpanel.llama.settings import Settings
     from controlpanel.watch.models import Alert, Cost
     from models_catalog.models import Quant
-    from servers.joining import Installation, Enrolment
+    from servers.joining import Enrolment, Installation
     from servers.models import Copy, Link, Profile
     from tests.support import rows, shapes
 

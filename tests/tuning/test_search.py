@@ -12,7 +12,7 @@ from controlpanel.llama.memory.layout import HOST
 from controlpanel.llama.memory.machine import Card, Machine
 from controlpanel.llama.memory.speed import active_bytes
 from controlpanel.llama.search import noise
-from controlpanel.llama.search.climb import Climb, Knob, Knob
+from controlpanel.llama.search.climb import Climb, Knob
 from controlpanel.llama.search.space import Ground, Space, changes_between, with_changes
 from controlpanel.llama.settings import Settings
 from controlpanel.protocol import Goal
