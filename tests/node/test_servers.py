@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from controlpanel.node import server_run
+from controlpanel.node import probe, server_run
 from controlpanel.node.store import running_servers
 from controlpanel.protocol import ServerSpec
 from tests.support import tools
@@ -165,7 +165,7 @@ def test_a_stranger_on_the_port_is_never_ready_never_given_the_key_and_never_kil
 
 
 def test_a_port_that_never_proves_itself_ends_the_start_although_the_log_grows(bench):
-    assert bench.until(bench.serve("--open-to-all", stall_seconds=1), "failed").detail == server_run.UNPROVEN
+    assert bench.until(bench.serve("--open-to-all", stall_seconds=1), "failed").detail == probe.UNPROVEN
 
 
 def test_a_start_waits_for_a_server_that_is_stopping(bench):
