@@ -24,6 +24,7 @@ from tests.support import tools
 
 CONTEXT = {"context": 2048, "slots": 1}
 PROMPT, ANSWER, ROUNDS = 256, 32, 5
+CLOSE_ROUNDS = 21  # one run varies by more than the 5% that is to be told
 MINUTES = "4"
 CPUS = sorted({1, max(1, os.cpu_count() // 2), os.cpu_count()})
 GRID = {
@@ -175,22 +176,20 @@ class Study:
             name: self.ask("tune", self.profile(start), "--minutes", MINUTES, "--quantise-cache")
             for name, start in STARTS.items()
         }
-        entrants = {"best": best, "defaults": self.args({})} | {
-            name: self.args(start) for name, start in STARTS.items()
+        fast = {"best": best} | {
+            f"from {name}": ("--model", self.model, *found["args"]) for name, found in tunings.items()
         }
-        entrants |= {f"from {name}": ("--model", self.model, *found["args"]) for name, found in tunings.items()}
-        scores = self.in_turns(entrants, ROUNDS)
+        slow = {"defaults": self.args({})} | {name: self.args(start) for name, start in STARTS.items()}
+        scores, close = self.in_turns(fast | slow, ROUNDS), self.in_turns(fast, CLOSE_ROUNDS)
 
-        def ratio(name, other):
-            return statistics.median(ours / theirs for ours, theirs in zip(scores[name], scores[other], strict=True))
+        def of_best(name, runs):
+            return statistics.median(ours / theirs for ours, theirs in zip(runs[name], runs["best"], strict=True))
 
         for name, found in tunings.items():
             print(f"From {name}: {' '.join(found['args'])}\n  {found['verdict']}")
-            show(
-                "the start, of the grid's best", f"{ratio(name, 'best'):.0%}", "70% at most", ratio(name, "best") <= 0.7
-            )
-            share = ratio(f"from {name}", "best")
-            show(f"tuned, of the grid's best, {ROUNDS} interleaved runs", f"{share:.1%}", "95%", share >= 0.95)
+            before, after = of_best(name, scores), of_best(f"from {name}", close)
+            show("the start, of the grid's best", f"{before:.0%}", "70% at most", before <= 0.7)
+            show(f"tuned, of the grid's best, {CLOSE_ROUNDS} interleaved runs", f"{after:.1%}", "95%", after >= 0.95)
             show("trials", found["trials"], f"{len(grid) // 4} at most", found["trials"] <= len(grid) / 4)
             show("gain over llama.cpp's defaults", noise.paired(scores["defaults"], scores[f"from {name}"]))
             show("gain over the guide's flags", noise.paired(scores[list(STARTS)[-1]], scores[f"from {name}"]))
