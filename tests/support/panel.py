@@ -28,7 +28,8 @@ LLAMAYARD = Path(sys.executable).with_name("llamayard")
 
 def clean_environment():
     ours = ("LLAMAYARD_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "PYTHONPATH", "RUNPOD_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    slow = ("PYTHONDONTWRITEBYTECODE",)  # each process would compile the source again, and take twice as long to start
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours + slow)}
 
 
 class Person(httpx.Client):
