@@ -69,7 +69,10 @@ def _options_in(text: str, notes: list[str]) -> list[re.Match[str]]:
         if "make" in command:
             notes.append("llama.cpp is no longer built with make. Its variables were read as CMake options.")
         is_whole_line = "make" in command or "cmake" in command
-        for word in (word.rstrip(";") for word in command if word not in ("-D", "--")):
+        start = command.index("cmake") if "cmake" in command else 0
+        for variable in filter(None, map(OPTION.fullmatch, command[:start])):
+            notes.append(f"{variable['name']} was left out: it is a variable of the environment, not a CMake option.")
+        for word in (word.rstrip(";") for word in command[start:] if word not in ("-D", "--")):
             if option := OPTION.fullmatch(word):
                 found.append(option)
             elif not (word.startswith(_PANELS_CHOICE) or (is_whole_line and not word.startswith("-"))):

@@ -69,6 +69,8 @@ def read(text: str) -> Recipe:
     if not (data := _with_plain_keys(_load(text))):
         raise Refused("It is empty.")
     lines = lines_of(text, _plain)
+    if re.fullmatch("[0-9]{1,9}", str(data.get("format"))):  # in quotes too, as any other number may be
+        data["format"] = int(data["format"])
     if type(version := data.get("format")) is int and version > FORMAT:
         newer = f"It has format {version}, and this release reads format {FORMAT}. Update Llamayard."
         raise Refused(f"Line {lines['format',]}: {newer}")

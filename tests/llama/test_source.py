@@ -82,6 +82,12 @@ def test_a_guides_obsolete_options_are_translated_with_a_note(text):
     assert "LLAMA_CUDA is obsolete. It was read as GGML_CUDA." in read.notes
 
 
+def test_a_variable_before_cmake_is_no_option():
+    read = read_options("CUDACXX=/usr/local/cuda/bin/nvcc cmake -B build -DGGML_AVX2=1", Backend.CUDA)
+    assert read.options == ("-DGGML_AVX2=1",)
+    assert read.notes == ("CUDACXX was left out: it is a variable of the environment, not a CMake option.",)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"), [("-P evil.cmake", "-P is not a CMake option"), ("-DGGML_VULKAN=ON", "back end is CUDA")]
 )

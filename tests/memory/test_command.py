@@ -63,6 +63,7 @@ def test_it_never_loads_django(sparse):
         (["--ctx", "9999999"], "was trained for"),
         (["--cache-type", "q3"], "--cache-type: This should be"),
         (["--", "-ngl", "some"], "is not a flag with a value"),
+        (["--", "-dev", "CUDA7"], "names CUDA7, and the machine has no such GPU"),
     ],
 )
 def test_a_mistake_is_named(sparse, arguments, cause):

@@ -99,6 +99,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(saved):
         ('"measured"', '"guessed"', "Line 29: speeds.basis: This should be 'claimed' or 'measured'."),
         ("[20, 22]", "[20]", "Line 26: speeds.generation: Give one number, or two."),
         ("format = 1", "", "Line 1: format is missing."),
+        ("format = 1", 'format = "2"', "Line 1: It has format 2, and this release reads format 1."),
         ("format = 1", "\nformat = 2\nnew = 1", "Line 2: It has format 2, and this release reads format 1."),
         ('"tiny"', '"my tiny"', "Line 2: name: Use letters"),
         ("prompt = 357", "prompt = [", "Line 30: This is not TOML."),

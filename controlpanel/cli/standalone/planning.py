@@ -104,6 +104,8 @@ class Question:
             settings = _read_flags(self.flags, wanted)
             companions = (_local_header(path) for path in (settings.projector, settings.draft_model))
             made = estimate(Load.of_packed(header, *companions), settings, machine)
+            if unknown := made.layout.unknown_devices:
+                raise Refused(f"--device names {unknown[0][:40]}, and the machine has no such GPU. They count from 0.")
             return Answer(model, made, [], tuple(g[0] for g in grouped(settings.extra) if g[0] not in SIZING_SWITCHES))
         made = planner.plan(load := Load.of_packed(header), wanted, machine)
         return Answer(model, made, list(choices(load, wanted, made)))

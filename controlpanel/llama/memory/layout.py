@@ -59,6 +59,11 @@ class Layout:
         main = settings.main_gpu or 0
         return used[main : main + 1] if settings.split_mode == "none" else used
 
+    @property
+    def unknown_devices(self) -> list[str]:
+        named = self.settings.devices.split(",") if self.settings.devices else ()
+        return [name for name in named if name not in ("none", "BLAS") and self._card_called(name) == HOST]
+
     def _card_called(self, name: str) -> int:
         """By its number alone, so that CUDA1 and Vulkan1 are the same."""
         number = re.fullmatch(r"[A-Za-z]+([0-9]{1,2})", name.strip())
