@@ -87,7 +87,7 @@ def posted(request: HttpRequest) -> QueryDict | None:
 
 def complaint(form: forms.BaseForm) -> str:
     """A form's errors, for a terminal."""
-    labels = {name: f"{field.label}: " for name, field in form.fields.items()}
+    labels = {name: f"{form[name].label}: " for name in form.fields}
     return "\n".join(f"{labels.get(name, '')}{error}" for name, errors in form.errors.items() for error in errors)
 
 

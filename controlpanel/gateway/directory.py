@@ -40,7 +40,7 @@ class Caller:
     def of(cls, key: ApiKey) -> Self:
         return cls(
             key.user_id,
-            str(key.user or "nobody yet"),
+            str(key.user or "the terminal"),
             key.name,
             key.pk,
             frozenset(name.lower() for name in key.scope),

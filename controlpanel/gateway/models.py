@@ -48,7 +48,7 @@ class Calls(models.QuerySet["Call"]):
         counted = recent.values_list("model", "user__username").annotate(calls=models.Count("pk")).order_by("-calls")
         found = defaultdict(list)
         for model, person, _ in counted:
-            found[model].append(person or "nobody yet")
+            found[model].append(person or "the terminal")
         return dict(found)
 
     @transaction.atomic

@@ -149,7 +149,7 @@ class Hub:
         if repository and status in (401, 404):
             private = "or the token may not see it" if self.token else f"or it is private. {access.TOKEN_NEEDED}"
             return Refused(f"The Hub has no repository {repository}, {private}".rstrip(".") + ".")
-        return Refused(f"The Hub refused that ({status}).")
+        return Refused(f"The Hub refused that ({status}). Check the Hub token, and any proxy or mirror on the way.")
 
 
 def _sha256(entry: RepoFile) -> str:

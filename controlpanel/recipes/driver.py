@@ -97,7 +97,8 @@ async def _answer_of(application: Application) -> dict[str, Any]:
     assert application.profile
     if not application.profile.revision.settings.is_for_chat:
         return {}
-    name, caller = application.profile.name, Caller(application.by_id, str(application.by or "terminal"), "a recipe")
+    name = application.profile.name
+    caller = Caller(application.by_id, str(application.by or "the terminal"), "a recipe")
     asked = {"model": name, "messages": [{"role": "user", "content": QUESTION}], "max_tokens": MOST_TOKENS}
     await lookout.current(TICK)
     try:

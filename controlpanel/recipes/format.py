@@ -150,7 +150,7 @@ class MadeFor(Table):
     def __str__(self) -> str:
         ram = f"{self.ram_gib:g} GiB of RAM" if self.ram_gib else ""
         cores = f"{self.cores} core{'s' * (self.cores > 1)}" if self.cores else ""
-        return ", ".join(filter(None, [" + ".join(map(str, self.gpus)) or "No GPU", ram, cores]))
+        return ", ".join(filter(None, [" + ".join(map(str, self.gpus)) or "CPU only", ram, cores]))
 
 
 class Speed(Table):

@@ -247,6 +247,8 @@ class Outline:
         assert hardware
         if not hardware.disks:
             return
+        if is_partial := self.fetches and not self.download_size:
+            yield Check("Disk", Outcome.UNKNOWN, "The model's size is not known yet.")
         needs[hardware.disks[0]] += self.download_size
         needs[hardware.disks[-1]] += self.parts.backend.room_to_build if self.compiles else 0
         for disk, need in (+needs).items():
@@ -255,7 +257,7 @@ class Outline:
                 yield Check("Disk", Outcome.SHORT, said)
             elif disk.is_fleeting:
                 yield Check("Disk", Outcome.WARNING, f"{said} {disk.fleeting_warning}")
-            else:
+            elif not is_partial:
                 yield Check("Disk", Outcome.ENOUGH, said)
 
     @property
@@ -287,6 +289,6 @@ class Outline:
         elif not (lacks := ToolsResult.model_validate(survey.result).lacks):
             yield Check("Toolchain", Outcome.ENOUGH, f"It has all that a build for {self.parts.backend.label} needs.")
         elif self.missing_packages:
-            yield Check("Toolchain", Outcome.WARNING, f"{lacks} conda-forge has that, and no root is needed.")
+            yield Check("Toolchain", Outcome.WARNING, f"{lacks} What it lacks can be installed, without root.")
         else:
             yield Check("Toolchain", Outcome.SHORT, lacks)

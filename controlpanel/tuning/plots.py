@@ -60,7 +60,11 @@ def by_depth(studies: Sequence[Study], name: str, title: str) -> Plot | None:
     ]
     lines = [(f"series-{number}", _line(each)) for number, each in enumerate(dots)]
     return Plot(
-        f"{title}, tok/s", top, ("Empty", f"{deepest:,} tokens deep"), [dot for each in dots for dot in each], lines
+        f"{title}, tok/s",
+        top,
+        ("Empty", f"{deepest:,} tokens deep" if deepest else ""),
+        [dot for each in dots for dot in each],
+        lines,
     )
 
 

@@ -27,7 +27,13 @@ UNDERUSED = Ailment(
     "Low utilisation",
     "While generating it should be 70% or more. Try a larger batch, and see that the CPU is not the limit.",
 )
-SLOW = Ailment("low_speed", "Slow generation", "Check its number of threads, and the PCIe width of its cards.", hold=20)
+SLOW = Ailment(
+    "low_speed",
+    "Slow generation",
+    "Check its number of threads and, if it has GPUs, their PCIe width.",
+    hold=20,
+    calm=20,
+)
 NARROW = Ailment(
     "narrow_pcie", "Narrow PCIe link", "x16 or x8 is good, and x4 is not. Try another slot, or another riser.", hold=10
 )

@@ -97,7 +97,7 @@ def _of_server(server: Server) -> Iterator[Symptom]:
     if server.speed is None or answering > 1:  # several answers at once are each slower
         yield Symptom(ailments.SLOW, about)
     elif server.speed < LEAST_SPEED:
-        yield Symptom(ailments.SLOW, about, f"{server.run} generates {server.speed:.1f} tok/s.")
+        yield Symptom(ailments.SLOW, about, f"{server.run} has generated only {server.speed:.1f} tok/s.")
     if not answering:
         yield Symptom(ailments.UNDERUSED, about)
     elif server.utilisation is not None and server.utilisation < LEAST_UTILISATION and not server.computes_in_ram:

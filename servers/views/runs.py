@@ -18,6 +18,7 @@ from controlpanel.logfile import LogFile
 from controlpanel.protocol import Kind
 from controlpanel.units import MIB
 from servers.models import Build, Copy, Run
+from servers.views.going_back import back
 
 LONGEST_SEARCH = 200
 SECTIONS: dict[str, str] = dict.fromkeys((Kind.ADOPT, Kind.INSTALL, Kind.BUILD, Kind.DELETE), "builds")
@@ -53,7 +54,7 @@ def stop(request: Request, pk: UUID) -> HttpResponse:
     found = get_object_or_404(Run, pk=pk)
     demand(request.user, found.role_to_stop)
     Run.objects.filter(pk=pk).stop(request.user)
-    return redirect(found)
+    return back(request, found)
 
 
 @require_POST

@@ -7,7 +7,6 @@ from contextlib import suppress
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_POST, require_safe
 
 from controlpanel.accounts.access import Request, demand, requires
@@ -18,6 +17,7 @@ from servers.forms import DownloadForm
 from servers.gauges import Bar
 from servers.models import Copy, Node, Profile
 from servers.models.build import LONG_FIELDS
+from servers.views.going_back import back
 
 
 @require_safe
@@ -42,12 +42,6 @@ def storage(request: Request, name: str) -> HttpResponse:
     return render(request, "servers/storage.html", context)
 
 
-def _back(request: Request, otherwise: Quant | str) -> HttpResponse:
-    """To the page that the button was on."""
-    page = request.POST.get("next", "")
-    return redirect(page if page.startswith("/") and url_has_allowed_host_and_scheme(page, None) else otherwise)
-
-
 @require_POST
 @requires(Role.OPERATOR)
 def download(request: Request, pk: int) -> HttpResponse:
@@ -59,7 +53,7 @@ def download(request: Request, pk: int) -> HttpResponse:
         form.start(quant, request.user)
     except Refused as refusal:
         messages.error(request, str(refusal))
-    return _back(request, quant)
+    return back(request, quant)
 
 
 @require_POST
@@ -73,7 +67,7 @@ def act(request: Request, pk: int, action: Callable[[Copy, User], None]) -> Http
         action(copy, request.user)
     except Refused as refusal:
         messages.error(request, str(refusal))
-    return _back(request, copy.quant)
+    return back(request, copy.quant)
 
 
 @require_POST

@@ -274,6 +274,10 @@ def test_what_stands_in_the_way_is_told_before_anything_begins(machine, text, na
         applying.begin(outline(text, node, name=name), force=True)
 
 
+def test_a_disk_is_not_called_enough_for_a_model_of_unknown_size(machine):
+    assert verdicts(outline(ANY.replace("team/", "nobody/"), machine()))["Disk"] == "unknown"
+
+
 @pytest.mark.parametrize(("ram", "verdict", "fit"), [(192, "enough", Fit.EXPERTS), (32, "short", Fit.NO)])
 def test_a_shipped_recipe_is_planned_for_the_node(machine, hub, sparse, ram, verdict, fit):
     hub.publish("unsloth/MiniMax-M2.5-GGUF", {"Q4_K_M/MiniMax-M2.5-Q4_K_M.gguf": sparse("minimax-m2.5")}, hashed=False)

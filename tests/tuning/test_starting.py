@@ -6,11 +6,13 @@ import pytest
 from django.utils import timezone
 
 from controlpanel.errors import Refused
+from controlpanel.forms import complaint
 from controlpanel.gateway import demand
 from controlpanel.gateway.directory import Directory
 from controlpanel.gateway.errors import ApiError
 from controlpanel.protocol import BenchResult, Candidate, Goal, Measurement, Reading, RunReport, Trial, TuneResult
 from controlpanel.tuning import starting
+from controlpanel.tuning.forms import BenchForm
 from controlpanel.tuning.models import Study
 from servers.models import Node, Profile, Run
 from servers.sync import facts, orders
@@ -130,3 +132,16 @@ def test_results_are_compared_and_exported_and_outlast_their_profile(running, cl
     assert ",'=cmd|<x>," in client.get("/benchmarks/export.csv", ids).text
     assert r"=cmd\|\<x\>" in client.get("/benchmarks/export.md", ids).text
     assert "tiny, revision 2" in client.get("/benchmarks/").text
+
+
+def test_cancelling_ends_on_the_tunings_page_which_says_that_nothing_was_tried(running, client_of):
+    job, client = tune(running), client_of("operator")
+    page = f"/benchmarks/{job.pk}/"
+    assert f'name="next" value="{page}"' in client.get(page).text
+    assert client.post(f"/runs/{job.pk}/stop/", {"next": page}).url == page
+    report(job, "stopped", TuneResult())
+    assert "It ended before any trial had finished." in client.get(page).text
+
+
+def test_a_terminal_is_told_which_figure_is_wrong(running):
+    assert complaint(BenchForm({"repeats": 1}, running)).startswith("Repeats: ")

@@ -88,7 +88,7 @@ def gather(spec: BuildSpec, hardware: Hardware, job: Job) -> Toolchain:
     tools, gaps = _look_around(spec.backend, hardware, job, may_install=spec.install_tools and not cramped)
     gaps = cramped + gaps
     if packages := _packages_for(gaps):
-        offer = f"conda-forge has {'that' if len(gaps) == 1 else 'them'}, and no root is needed."
+        offer = "What it lacks can be installed from conda-forge, without root."
         raise Diagnosed(f"{_lacks(gaps)} {offer}", cause=Cause.TOOLS, subject=", ".join(packages))
     if gaps:
         raise Refused(_lacks(gaps))

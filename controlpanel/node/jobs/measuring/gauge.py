@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +16,8 @@ from controlpanel.node.jobs.measuring.client import Client
 from controlpanel.units import MIB
 
 EVERY = 0.25  # seconds
+SHORTEST = 0.3  # seconds in which CPU time, which is counted in ticks, tells anything
+IN_A_CONTAINER = Path("/.dockerenv").exists()
 TRACES = ("prompt eval time", "launch_slot_")  # a request leaves one of each, unless it is cut off or has just begun
 
 
@@ -61,10 +63,8 @@ class Gauge:
         requests, began, others = len(self.client.requests), time.monotonic(), self._others_cpu_seconds()
         yield
         self.disturbance, seconds = "", time.monotonic() - began
-        # In a container the system's figures are the host's, and tell nothing of the CPUs that it has.
-        is_whole_machine = not Path("/.dockerenv").exists()
         load = (self._others_cpu_seconds() - others) / seconds
-        if is_whole_machine and seconds > 1 and load > max(0.5, 0.2 * (psutil.cpu_count() or 1)):
+        if seconds > SHORTEST and load > disturbing_load():
             self.disturbance = f"Other programs used {load:.1f} CPUs meanwhile."
         for path, start in logs.items():
             text = LogFile(path).read(start, 16 * MIB).decode(errors="replace")
@@ -75,8 +75,22 @@ class Gauge:
                 )
 
     def _others_cpu_seconds(self) -> float:
-        times, ours = psutil.cpu_times(), 0.0
-        for process in (*self.members, psutil.Process()):
-            with contextlib.suppress(psutil.Error):
-                ours += sum(process.cpu_times()[:2])
+        ours = _cpu_seconds([*self.members, psutil.Process()])
+        if IN_A_CONTAINER:  # where the system's figures are the host's, and tell nothing of the CPUs that it has
+            return _cpu_seconds(psutil.process_iter()) - ours
+        times = psutil.cpu_times()
         return times.user + times.nice + times.system - ours
+
+
+def disturbing_load() -> float:
+    """In CPUs."""
+    return max(0.5, 0.2 * (psutil.cpu_count() or 1))
+
+
+def _cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """With those of the children that have ended."""
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
