@@ -57,3 +57,7 @@ class _Session:
         if self.handler.transport:
             self.handler.transport.close()
         return True
+
+    def connection_lost(self, cause: Exception | None) -> None:
+        """aiohttp would hand SSH's own errors on to the caller, who knows only those of a socket."""
+        self.handler.connection_lost(cause and ConnectionResetError(str(cause)))

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -92,6 +93,27 @@ def test_a_spent_code_or_a_copied_disk_lets_no_second_machine_in(far, api, tmp_p
         shutil.copy(far.data / "node" / "link.json", copy.data / "node")
         copy.start().wait_for_output("Another machine is linked as this node")
     assert api.ask().status_code == 200
+
+
+def test_a_link_that_breaks_before_the_first_byte_is_named_as_the_cause(far, shared_panel, api):
+    server, link = psutil.Process(shared_panel.run("scripted")["pid"]), psutil.Process(far.services()["link"])
+    (port,) = {each.laddr.port for each in server.net_connections() if each.status == "LISTEN"}
+
+    def is_connected():
+        return any(each.raddr and each.raddr.port == port for each in link.net_connections())
+
+    wait_for(lambda: not is_connected())
+    server.suspend()
+    with ThreadPoolExecutor() as pool:
+        try:
+            asked = pool.submit(api.ask)
+            wait_for(is_connected)
+            link.kill()
+            answer = asked.result()
+        finally:
+            server.resume()
+    assert (answer.status_code, answer.json()["error"]["code"]) == (502, "upstream_failed")
+    wait_for(lambda: api.ask().status_code == 200)
 
 
 def test_the_same_server_answers_after_each_part_of_the_link_is_killed(far, shared_panel, api):

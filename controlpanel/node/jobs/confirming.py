@@ -18,6 +18,7 @@ from controlpanel.protocol import Cause, ConfirmResult, ConfirmSpec, Figures
 from controlpanel.units import MIB
 
 ANSWER_SECONDS = 120
+TRIES_OF_A_SERVER = 4  # on a busy machine, one that fails at once can exit before its log is written
 # A stored header has every tensor, but not every key.
 _SURE_WITHOUT_THE_FILE = ("unknown model architecture", "missing tensor '", "wrong number of tensors")
 
@@ -36,9 +37,12 @@ def confirm(spec: ConfirmSpec, job: Job) -> ConfirmResult:
         argv = [spec.program, "--model", spec.model if is_there else str(copy), *manner, *spec.args]
         print(*argv)
         env = launching.llama_environment(job.folder / "config") | launching.given_variables(spec.env, has_nvidia=True)
-        done = subprocess.run(
-            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS, check=False
-        )
+        for _ in range(TRIES_OF_A_SERVER if spec.is_server else 1):
+            done = subprocess.run(
+                argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS, check=False
+            )
+            if b"error loading model" in done.stderr:
+                break
     except subprocess.TimeoutExpired:
         return ConfirmResult(problem=f"{program} did not answer within {ANSWER_SECONDS} s.")
     except (Refused, OSError) as trouble:
