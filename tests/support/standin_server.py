@@ -132,7 +132,7 @@ class Handler(BaseHTTPRequestHandler):
         if body.get("stream") is False:
             return self.reply(200, {"choices": [{"message": {"content": script}}]})
         self.protocol_version = "HTTP/1.1"
-        self.reply(200, b"", "text/event-stream", **{"Transfer-Encoding": "chunked"})
+        self.reply(200, b"", "text/event-stream", Connection="close", **{"Transfer-Encoding": "chunked"})
         self.chunk(b": a comment\r\n\r\n")
         if body.get("tools"):
             return self.use_a_tool(body["messages"][-1])
