@@ -248,6 +248,7 @@ def test_compared_profiles_that_do_not_fit_together_take_turns_and_what_ran_runs
     ]
 
 
+@pytest.mark.thorough
 def test_a_panel_that_stops_says_so_and_during_down_no_request_starts_anything(idle_panel):
     admin = idle_panel.up().login()
     admin.make_profile("scripted", **SCRIPTED)

@@ -24,6 +24,7 @@ def shown_numbers(page):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.thorough
 def test_from_an_empty_panel_to_a_chat_with_a_real_model(visit, tmp_path):
     with Panel(tmp_path / "data", env={}).up() as panel:
         page = visit(panel.url)

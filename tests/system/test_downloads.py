@@ -52,6 +52,7 @@ def test_a_gated_model_is_pulled_by_signed_urls_or_by_a_trusted_nodes_token(pane
     assert (holding(panel, GRANTED), GRANTED in panel.output) == ([], False)
 
 
+@pytest.mark.thorough
 def test_a_start_downloads_its_model_through_a_reboot_and_a_damaged_one_is_mended(panel, hub, tmp_path):
     (tmp_path / "command").write_text(f"llama-server -hf {NAME}:Q4_K_M -c 256")
     admin = panel.up().login()

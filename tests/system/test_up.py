@@ -76,6 +76,7 @@ def test_a_bad_setting_is_named_and_nothing_is_left_running(tmp_path, env, cause
         assert panel.services() == {}
 
 
+@pytest.mark.thorough
 def test_ctrl_c_leaves_a_model_running_and_says_so_and_down_still_stops_it(panel):
     admin = panel.login()
     admin.make_profile("tiny")
