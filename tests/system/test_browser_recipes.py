@@ -76,7 +76,9 @@ def test_from_a_fresh_pod_to_pi(guide, hub, idle_panel, visit, tmp_path):
         expect(page.get_by_role("button", name="Send")).to_be_enabled()
         page.fill("[name=text]", "w1 w2")
         page.keyboard.press("Enter")
-        expect(page.locator(".assistant")).to_contain_text(re.compile(r"w\d*"))
+        expect(page.locator(".assistant .figures")).to_contain_text(re.compile(r"[1-9]\d* token"))
+        words = re.compile(r"^\W*(w\d+\W+)*w[02-9]*\s*$")  # the last is cut at its first 1
+        expect(page.locator(".assistant [data-part=content]")).to_have_text(words)
 
         page.goto(applied)
         page.click("#connect")
