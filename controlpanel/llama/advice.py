@@ -87,7 +87,7 @@ def _no_gpus(settings: Settings, situation: Situation) -> Iterator[Finding]:
 def _cards(settings: Settings, situation: Situation) -> Iterator[Finding]:
     if settings.devices and situation.devices is not None and "--rpc" not in settings.extra:
         known = [device.name for device in situation.devices]
-        if unknown := [name for name in settings.devices.split(",") if name not in (*known, "none", "BLAS")]:
+        if unknown := [name for name in settings.gpu_names if name not in known]:
             message = f"This build has no device {unknown[0][:100]}. It has {', '.join(known) or 'no GPU'}."
             yield error("--device", message, emptying("Remove --device", "devices"))
     if situation.hardware and situation.hardware.gpus and settings.env.get(CARDS, "").strip() not in ("", "-1"):

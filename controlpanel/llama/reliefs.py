@@ -19,8 +19,8 @@ def cards_in_use(settings: Settings, situation: Situation) -> list[int | None]:
         return [memory.get(gpu.uuid) for gpu in settings.gpus]
     if situation.devices is None:
         return [gpu.memory_total for gpu in gpus]
-    named = settings.devices.split(",") if settings.devices else None
-    return [device.memory for device in situation.devices if named is None or device.name in named]
+    named = settings.device_names
+    return [device.memory for device in situation.devices if not named or device.name in named]
 
 
 def layers_on_gpus(settings: Settings, model: Weights) -> int:

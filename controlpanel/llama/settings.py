@@ -121,6 +121,15 @@ class Settings(BaseModel):
         return [name for name, default in self.defaults(*names).items() if getattr(self, name) != default]
 
     @property
+    def device_names(self) -> list[str]:
+        return self.devices.split(",") if self.devices else []
+
+    @property
+    def gpu_names(self) -> list[str]:
+        """Those of --device that have to be a GPU's."""
+        return [name for name in self.device_names if name not in ("none", "BLAS")]
+
+    @property
     def split(self) -> tuple[float, ...]:
         return tuple(gpu.share for gpu in self.gpus if gpu.share) or self.tensor_split
 

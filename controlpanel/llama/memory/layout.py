@@ -54,15 +54,14 @@ class Layout:
         if (listed := settings.env.get("CUDA_VISIBLE_DEVICES")) is not None and not settings.gpus:
             visible = [int(each) for each in re.findall(r"(?<![\w-])[0-9]{1,2}\b", listed) if int(each) < len(cards)]
         self.visible = list(dict.fromkeys(visible))
-        named = map(self._card_called, settings.devices.split(",")) if settings.devices else self.visible
+        named = map(self._card_called, settings.device_names) if settings.devices else self.visible
         used = [card for card in dict.fromkeys(named) if card != HOST]
         main = settings.main_gpu or 0
         return used[main : main + 1] if settings.split_mode == "none" else used
 
     @property
     def unknown_devices(self) -> list[str]:
-        named = self.settings.devices.split(",") if self.settings.devices else ()
-        return [name for name in named if name not in ("none", "BLAS") and self._card_called(name) == HOST]
+        return [name for name in self.settings.gpu_names if self._card_called(name) == HOST]
 
     def _card_called(self, name: str) -> int:
         """By its number alone, so that CUDA1 and Vulkan1 are the same."""
