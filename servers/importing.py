@@ -22,7 +22,7 @@ from controlpanel.protocol import ScanSpec
 from models_catalog.finding import look_up
 from models_catalog.models import Quant
 from servers.models import Build, Copy, Node, Profile, Revision, Run
-from servers.models.profile import beyond_role
+from servers.models.privileges import beyond_role
 
 SCAN_PATIENCE = 20  # seconds
 

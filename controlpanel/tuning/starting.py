@@ -15,7 +15,7 @@ from controlpanel.llama.spelling import COMPANIONS
 from controlpanel.protocol import BenchSpec, Goal, State, Subject, TunedBuild, TuneSpec
 from controlpanel.tuning.models import Study
 from servers.models import Build, Node, Profile, Revision, Run
-from servers.models.profile import beyond_role
+from servers.models.privileges import beyond_role
 from servers.models.room import in_the_way
 from servers.models.run import MEASURING
 

@@ -25,7 +25,7 @@ from servers.forms.serving import ServingForm
 from servers.forms.settings import SettingsFields, shown
 from servers.models import Build, Copy, Node, Profile, Revision
 from servers.models.build import LONG_FIELDS
-from servers.models.profile import beyond_role
+from servers.models.privileges import beyond_role
 
 IN_THE_API = "On demand, and aliases"
 SECTIONS = {"What to run": ["name", "node", "build", "quant", "based_on"], IN_THE_API: [*Profile.SERVING]}

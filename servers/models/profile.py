@@ -15,18 +15,16 @@ from django.utils.functional import cached_property
 from controlpanel import units
 from controlpanel.accounts.models import Activity, User
 from controlpanel.errors import Refused
-from controlpanel.llama.allowed import trespasses
-from controlpanel.llama.findings import Finding, Situation, error
+from controlpanel.llama.findings import Situation
 from controlpanel.llama.names import is_alias
 from controlpanel.llama.settings import Settings
-from controlpanel.llama.spelling import COMPANIONS, REFERENCE
 from controlpanel.protocol import Kind, State
 from models_catalog.models import Quant
 from servers import notices
 from servers.models.build import Build
-from servers.models.copy import Copy
 from servers.models.node import Node
 from servers.models.prediction import Prediction
+from servers.models.privileges import beyond_role
 from servers.models.revision import Revision
 from servers.models.room import in_the_way
 from servers.models.run import Run
@@ -46,26 +44,6 @@ def validate_aliases(aliases: object) -> None:
     for alias in aliases:
         if not is_alias(alias):
             raise ValidationError(f"{str(alias)[:100]!r} is not up to 100 letters, digits and marks of . _ : / @ + -")
-
-
-def beyond_role(user: User | None, settings: Settings, build: Build, was: Revision | None) -> list[Finding]:
-    """What this person may not change. None is a terminal, whose user can do anything on the machine anyway.
-
-    What an admin has allowed holds for one profile on one build. `was` is that profile's revision, and never that of
-    one which is being cloned.
-    """
-    if user is None or user.is_admin:
-        return []
-    catalog = set(Copy.objects.filter(node=build.node).values_list("path", flat=True))
-    for each in (settings, was.settings if was else settings):  # a reference can only name what the catalog has
-        catalog |= {text for name in COMPANIONS if (text := getattr(each, name) or "").startswith(REFERENCE)}
-    before = (was.settings, was.build.flags) if was else (Settings(), build.flags)
-    found = list(trespasses((settings, build.flags), before, catalog))
-    if was and was.build_id != build.pk and not found:
-        granted = trespasses((settings, build.flags), (Settings(), build.flags), catalog)
-        moving = "An admin has set {}, so only an admin can move this profile to another build or node."
-        return [error(each.flag, moving.format(each.flag)) for each in granted]
-    return found
 
 
 class Profiles(models.QuerySet["Profile"]):
