@@ -40,6 +40,7 @@ FROM_NPM = {
     "pi": ("@earendil-works/pi-coding-agent@1.10.0", ".bin/pi"),
     "axe": ("axe-core@4.14.1", "axe-core/axe.min.js"),
 }
+NPM_AS_OF = "2026-12-28"  # holds their dependencies still. Move it on with the versions above.
 
 
 def find(name):
@@ -113,7 +114,8 @@ def _install_promtool():
 def _install_from_npm(name):
     if not (node := find("node")):
         raise Refused("it needs Node.js")
-    options = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix", TOOLS / name]
+    options = ["--loglevel=error", "--no-audit", "--no-fund", "--ignore-scripts"]
+    options += ["--before", NPM_AS_OF, "--prefix", TOOLS / name]
     package = FROM_NPM[name][0]
     if not _succeeds(node.with_name("npm"), "install", *options, package, PATH=f"{node.parent}:{os.environ['PATH']}"):
         raise Refused(f"npm could not install {package}")
